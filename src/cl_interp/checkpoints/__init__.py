@@ -1,0 +1,1 @@
+"""From saved weights or live modules to models."""

@@ -1,0 +1,1 @@
+"""The images or vectors of each task."""

@@ -1,0 +1,91 @@
+"""One split of one task, as the pipeline reads it."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from cl_interp.errors import InputError
+
+
+class Batch(NamedTuple):
+    """Inputs as the model takes them, (rows, ...), and their labels, (rows,)."""
+
+    inputs: Tensor
+    labels: Tensor
+
+
+class Examples(ABC):
+    """Labelled images or vectors in a fixed order, read a chunk at a time."""
+
+    ids: Int[Tensor, " row"]
+    """Each example's row in the split that it came from."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @abstractmethod
+    def read(self, rows: Sequence[int]) -> Batch:
+        """Decode and preprocess the examples at these positions, the same way each time."""
+
+    def key(self, rows: Sequence[int]) -> str | None:
+        """A key of all that `read(rows)` depends on, or None if only reading can tell."""
+        return None
+
+    def colours(self, inputs: Tensor) -> Tensor:
+        """Images with their normalisation undone, from 0 to 1, for the report's thumbnails."""
+        low, high = inputs.amin((1, 2, 3), keepdim=True), inputs.amax((1, 2, 3), keepdim=True)
+        return (inputs - low) / (high - low).clamp_min(1e-12)
+
+
+class TorchExamples(Examples):
+    """Any torch `Dataset` whose items begin with an input and a label."""
+
+    def __init__(self, dataset: Dataset | Sequence, ids: Int[Tensor, " row"]) -> None:
+        self.dataset, self.ids = dataset, ids
+
+    def read(self, rows: Sequence[int]) -> Batch:
+        if type(self.dataset) is TensorDataset:
+            inputs, labels = self.dataset[torch.as_tensor(rows)][:2]
+        else:
+            with _random_state_kept():
+                pairs = [self._item(row) for row in rows]
+            if len(shapes := {tuple(x.shape) for x, _ in pairs}) > 1:
+                raise InputError(f"A data set has inputs of shapes {shapes}. Resize them to one.")
+            inputs, labels = (torch.stack(column) for column in zip(*pairs, strict=True))
+        if labels.numel() != len(inputs) or (labels != labels.long()).any():
+            raise InputError("Each label must be one whole number, not a vector or a fraction.")
+        return Batch(inputs.cpu(), labels.reshape(-1).long().cpu())
+
+    def _item(self, row: int) -> tuple[Tensor, Tensor]:
+        # A random augmentation must give row n the same image whenever it is read.
+        torch.default_generator.manual_seed(row)
+        np.random.seed(row)
+        random.seed(row)
+        item: Any = self.dataset[row]
+        try:
+            x, label = list(item.values() if isinstance(item, Mapping) else item)[:2]
+            return torch.as_tensor(x), torch.as_tensor(label)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"Item {row} of a {type(self.dataset).__name__} is not an input tensor and a label "
+                f"({error}). Give the data set the transform that the model was tested with."
+            ) from error
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

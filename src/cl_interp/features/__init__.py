@@ -1,0 +1,1 @@
+"""Features, their geometry, and the account of lost accuracy."""

@@ -1,0 +1,1 @@
+"""Reaching into a model: sites, hooks, heads and readouts."""

@@ -1,0 +1,1 @@
+"""Figures, findings and the page that holds them."""

@@ -1,0 +1,1 @@
+"""The activation store: writing it, and reading it back."""

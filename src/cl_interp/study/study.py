@@ -1,0 +1,195 @@
+"""A study: one checkpoint and one pair of data sets per task, and what to find out about them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Literal, get_args
+
+import torch
+from torch.utils.data import Subset
+
+from cl_interp.checkpoints.checkpoint import Checkpoint, LiveCheckpoint
+from cl_interp.data.examples import Examples, TorchExamples
+from cl_interp.errors import InputError, suggest
+from cl_interp.study.layout import SPLITS, Layout, Scenario, Split
+
+Tokens = Literal["all", "class", "pooled"] | int
+MAX_TASKS = 200
+
+
+@dataclass(frozen=True)
+class Task:
+    """One task's data. Each split is a torch `Dataset` of `(input, label)` pairs."""
+
+    train: Any
+    test: Any
+    classes: Sequence[int] | None = None
+    """Its labels, in the order of the model's outputs. By default those of `test`, ascending."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study:
+    """Everything that a run reads. A study file builds one; so can you, from live objects."""
+
+    scenario: str
+    """"task": predict among the task's classes; "class": among all seen; "domain"."""
+    tasks: Sequence[Task]
+    checkpoints: Sequence[Checkpoint | Callable[..., Any]]
+    """The model after each task: modules, or functions of no arguments that return them."""
+    sites: Sequence[str] = ("features",)
+    """Module paths. "features" is the head's input; "depth" stands for every block or stage."""
+    tokens: Tokens = 8
+    """The positions of an inner site to store: "all", "class", "pooled", or a number to sample."""
+    analyses: Sequence[Any] = ("collapse", "probes")
+    """Names of built-in analyses, or `Analysis` objects."""
+    pairs: str | Sequence[Sequence[int]] = "last"
+    """Compare each task's checkpoint with the "last", the "next", or as `[before, after]` lists."""
+    seed: int = 0
+    outputs: str | Sequence[int] = "learned"
+    """Output j is the j-th class "learned", or label j ("labels"); or list each class's output."""
+    head: str | None = None
+    """The path of the module whose input is "features". By default it is found by running."""
+    class_names: Mapping[int, str] | Sequence[str] = field(default_factory=dict)
+    initial: Checkpoint | Callable[..., Any] | None = None
+    """The model before the first task, which gets the checkpoint index -1."""
+    replay: Sequence[Any] | None = None
+    """Ids of replayed training rows: one list, or a list for each task of what it replayed."""
+    expected_accuracy: Sequence[Any] | None = None
+    """Logged accuracies from 0 to 1: one for each task just learned, or the matrix's rows."""
+    check: bool = True
+    """Whether to stop when the checkpoints look wrongly rebuilt."""
+    latents: int | None = None
+    """The size of each dictionary. By default it follows from the data."""
+    preprocessing: str = "as given by the data sets"
+    """How the inputs were prepared, for the report to state."""
+
+    def __post_init__(self) -> None:
+        _one_of("scenario", self.scenario, get_args(Scenario))
+        for name, known in _WORDS.items():
+            if isinstance(value := getattr(self, name), str):
+                _one_of(name, value, known)
+        for name in ("tokens", "latents"):
+            if isinstance(value := getattr(self, name), int) and value < 1:
+                raise InputError(f"`{name}` is {value}; it must be at least 1.")
+        if not 1 <= len(self.tasks) <= MAX_TASKS:
+            raise InputError(f"A study has 1 to {MAX_TASKS} tasks, not {len(self.tasks)}.")
+        if len(self.checkpoints) != len(self.tasks):
+            raise InputError(
+                f"There are {len(self.checkpoints)} checkpoints for {len(self.tasks)} tasks. Give "
+                "one for each task; name a checkpoint from before the first task as `initial`."
+            )
+        for name in ("sites", "analyses"):
+            if isinstance(value := getattr(self, name), str):
+                raise InputError(f"`{name}` must be a list, such as [{value!r}].")
+        if not self.sites:
+            raise InputError('`sites` is empty. Leave it out, or name a site such as "features".')
+        for task, (train, test) in enumerate((t.train, t.test) for t in self.tasks):
+            if not all(hasattr(split, "__len__") and len(split) for split in (train, test)):
+                raise InputError(f"Task {task} needs training and test sets, indexable, not empty.")
+        _ = self.compared, self.replayed, self.layout
+
+    def checkpoint(self, index: int) -> Checkpoint:
+        """The checkpoint after task `index`, or the initial one for -1."""
+        source = self.initial if index == -1 else self.checkpoints[index]
+        if isinstance(source, Checkpoint):
+            return source
+        if not callable(source):
+            raise InputError(f"Checkpoint {index} is a {type(source).__name__}, not a module.")
+        return LiveCheckpoint(source, f"checkpoint {index}")
+
+    def examples(self, task: int, split: Split) -> Examples:
+        """One split of one task."""
+        return self._examples[split][task]
+
+    @cached_property
+    def _examples(self) -> dict[Split, list[Examples]]:
+        return {split: _numbered([getattr(t, split) for t in self.tasks]) for split in SPLITS}
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Each task's classes, and the outputs that stand for them."""
+        classes = tuple(self._classes(task) for task in range(len(self.tasks)))
+        labels = [label for task in classes for label in task]
+        scopes = classes if self.scenario == "domain" else [labels]
+        if twice := [x for scope in scopes if len(set(scope)) < len(scope) for x in _twice(scope)]:
+            raise InputError(
+                f"Class {twice[0]} is listed twice in `tasks`. Only the tasks of the "
+                '"domain" scenario share classes.'
+            )
+        needed = max(map(len, scopes))
+        outputs: Any = self.outputs if isinstance(self.outputs, str) else tuple(self.outputs)
+        if isinstance(outputs, tuple) and (len(outputs) != needed or min(outputs) < 0):
+            raise InputError(f"`outputs` must list {needed} outputs, from 0 up: one for each class.")
+        given = self.class_names
+        names = given if isinstance(given, Mapping) else dict(enumerate(given))
+        scenario: Any = self.scenario
+        return Layout(scenario, classes, {x: str(names.get(x, x)) for x in labels}, outputs)
+
+    def _classes(self, task: int) -> tuple[int, ...]:
+        given = self.tasks[task].classes
+        if given is None:
+            test = self.examples(task, "test")
+            chunks = (range(len(test))[start : start + 256] for start in range(0, len(test), 256))
+            given = sorted({x for rows in chunks for x in test.read(rows).labels.tolist()})
+        if len(given) == 0:
+            raise InputError(f"Task {task} has no classes.")
+        return tuple(map(int, given))
+
+    @cached_property
+    def compared(self) -> list[tuple[int, int]]:
+        """The checkpoints `(before, after)` of each account. Its task is `before`."""
+        last = len(self.tasks) - 1
+        if isinstance(self.pairs, str):
+            return [(a, last if self.pairs == "last" else a + 1) for a in range(last)]
+        for pair in self.pairs:
+            if len(pair) != 2 or not 0 <= pair[0] < pair[1] <= last:
+                raise InputError(
+                    f"The pair {list(pair)} is not [before, after] with 0 ≤ before < after ≤ {last}."
+                )
+        return sorted({(int(a), int(b)) for a, b in self.pairs})
+
+    @cached_property
+    def replayed(self) -> list[list[int]] | None:
+        """For each task, the ids of the training rows that could be replayed while learning it."""
+        if self.replay is None:
+            return None
+        if not any(isinstance(x, Sequence) or getattr(x, "ndim", 0) for x in self.replay):
+            return [[int(row) for row in self.replay]] * len(self.tasks)
+        lists = [[int(row) for row in rows] for rows in self.replay]
+        if len(lists) == len(self.tasks) - 1:
+            return [[], *lists]
+        if len(lists) != len(self.tasks):
+            raise InputError(f"`replay` has {len(lists)} lists for {len(self.tasks)} tasks.")
+        # Only an empty first list can be what task 0 replayed; otherwise each is a buffer as it
+        # stood after its task.
+        return [[], *lists[:-1]] if lists[0] else lists
+
+
+_WORDS = {
+    "tokens": ("all", "class", "pooled"),
+    "pairs": ("last", "next"),
+    "outputs": ("learned", "labels"),
+}
+
+
+def _one_of(name: str, value: str, known: Sequence[str]) -> None:
+    if value not in known:
+        raise InputError(f"Unknown `{name}` {value!r}. {suggest(str(value), known)}")
+
+
+def _twice(labels: Sequence[int]) -> list[int]:
+    return [label for label in labels if labels.count(label) > 1]
+
+
+def _numbered(splits: Sequence[Any]) -> list[Examples]:
+    """Give ids: the indices of subsets of one data set, or else a count through all tasks."""
+    if all(isinstance(split, Subset) and split.dataset is splits[0].dataset for split in splits):
+        ids = [torch.as_tensor(split.indices).long() for split in splits]
+    else:
+        ends = accumulate(map(len, splits))
+        ids = [torch.arange(end - len(s), end) for s, end in zip(splits, ends, strict=True)]
+    return [
+        split if isinstance(split, Examples) else TorchExamples(split, rows)
+        for split, rows in zip(splits, ids, strict=True)
+    ]
