@@ -1,0 +1,32 @@
+"""Mechanistic interpretability of continual learning: which features were forgotten, and how."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that the command line starts without torch.
+_HOMES = {
+    "Analysis": "analyses.analysis",
+    "Context": "store.context",
+    "Findings": "store.findings",
+    "HookedModel": "models.hooked",
+    "InputError": "errors",
+    "Recorder": "recorder",
+    "Result": "result",
+    "Study": "study.study",
+    "Task": "study.study",
+    "compare": "comparison",
+    "read_study": "study.file",
+    "record": "pipeline",
+    "run": "pipeline",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -19,3 +19,5 @@ class Analysis:
     draw: Callable[[Findings], Section]
     settings: Any = None
     """Plain values that `compute` closes over. Changing them outdates its findings."""
+    reads: tuple[str, ...] = ()
+    """The entries of `context.findings` that it uses, if they are there."""

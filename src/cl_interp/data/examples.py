@@ -27,6 +27,8 @@ class Examples(ABC):
 
     ids: Int[Tensor, " row"]
     """Each example's row in the split that it came from."""
+    uncapped: int = 0
+    """How many examples there were before a cap, if one was applied."""
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -1,0 +1,59 @@
+"""Where work runs: the device, and this process's share under `torchrun`."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def default_device() -> torch.device:
+    """This process's GPU if there is one, or else the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+class Team:
+    """The processes that work on one folder. A team of one needs no coordination."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size = rank, size
+
+    @classmethod
+    def launched(cls) -> "Team":
+        """All processes that `torchrun` started."""
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return cls()
+        if not dist.is_initialized():
+            # Little passes between processes, and a share of the work can take hours.
+            dist.init_process_group("gloo", timeout=timedelta(days=7))
+            atexit.register(dist.destroy_process_group)
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process writes what is written once."""
+        return self.rank == 0
+
+    def share(self, jobs: Sequence[T]) -> Sequence[T]:
+        """The jobs that fall to this process."""
+        return jobs[self.rank :: self.size]
+
+    def gather(self, results: Sequence[Any]) -> list[Any]:
+        """The results of all jobs, in order, from each process's results of its share."""
+        if self.size == 1:
+            return list(results)
+        shares: list[Any] = [None] * self.size
+        dist.all_gather_object(shares, results)
+        return [shares[job % self.size][job // self.size] for job in range(sum(map(len, shares)))]
+
+    def wait(self) -> None:
+        """Return when every process has come this far."""
+        if self.size > 1:
+            dist.barrier()

@@ -1,0 +1,97 @@
+"""Finding the head by running the model, so that a dead layer is never taken for it."""
+
+import torch
+from torch import Tensor, nn
+
+from cl_interp.errors import InputError, suggest
+from cl_interp.models.outputs import logits_of
+from cl_interp.models.sites import evaluating
+from cl_interp.models.taps import Edit, Tap, input_of, shared_input_of, tapped
+
+
+def features_tap(model: nn.Module, head: list[str]) -> Tap:
+    """The input of the modules that make up the head."""
+    return shared_input_of([model.get_submodule(path) for path in head])
+
+
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Whether two sets of logits are the same but for rounding, to the last image."""
+    if first.shape != second.shape:
+        return False
+    # Some frameworks mask the classes not yet seen with -inf.
+    first, second = (x.float().nan_to_num(nan=torch.inf, neginf=0) for x in (first, second))
+    rounding = 5e-3 if first.is_cuda else 2e-4  # convolutions on a GPU use TF32
+    return bool((first - second).abs().max() <= rounding * second.abs().max() + 1e-12)
+
+
+@torch.no_grad()
+def find_head(model: nn.Module, inputs: Tensor, named: str | None = None) -> list[str]:
+    """The paths of the last weighted modules whose one input, a vector, settles the logits."""
+    with evaluating(model):
+        groups = _vector_readers(model, inputs, named)
+        logits = logits_of(model(inputs))
+        for features, paths in reversed(groups):
+            # Given another image's features, a head gives that image's logits; given others
+            # altogether, it gives other logits.
+            rolled = _logits_from(model, inputs, paths, features.roll(1, 0))
+            moved = _logits_from(model, inputs, paths, features.flip(1) + features.abs().max() + 1)
+            if agree(rolled, logits.roll(1, 0)) and (named or not agree(moved, logits)):
+                return paths
+    if named:
+        raise InputError(
+            f"`head` is {named!r}, but the logits do not follow from one input vector of that "
+            "module. Name the classifier that the model uses, or leave `head` out."
+        )
+    raise InputError(
+        "No head was found: no module with weights takes one vector that settles the logits. "
+        "Name it with `head`, or make the classifier a module, such as nn.Linear."
+    )
+
+
+def _logits_from(model: nn.Module, inputs: Tensor, head: list[str], features: Tensor) -> Tensor:
+    with tapped({"features": (features_tap(model, head), lambda _: features.clone())}):
+        return logits_of(model(inputs))
+
+
+def _vector_readers(
+    model: nn.Module, inputs: Tensor, named: str | None
+) -> list[tuple[Tensor, list[str]]]:
+    """Each vector per image that enters a module with a weight matrix, and the modules that it
+    enters, in the order run."""
+    modules = dict(model.named_modules())
+    if named is not None and named not in modules:
+        raise InputError(f"`head` is {named!r}, which is not a module. {suggest(named, modules)}")
+    groups: list[tuple[Tensor, list[str]]] = []
+
+    def note(path: str) -> Edit:
+        def edit(x: Tensor) -> Tensor:
+            if (
+                x.ndim >= 2
+                and x.numel() == len(inputs) * max(x.shape[1:])
+                and x.is_floating_point()
+            ):
+                same = next((paths for seen, paths in groups if torch.equal(seen, x)), None)
+                if same is None:
+                    groups.append((x.clone(), [path]))
+                elif not any(path == other or _inside(path, other) for other in same):
+                    same.append(path)
+            return x
+
+        return edit
+
+    wanted = {
+        path: module
+        for path, module in modules.items()
+        if (_has_matrix(module) if named is None else path == named or _inside(path, named))
+    }
+    with tapped({path: (input_of(module), note(path)) for path, module in wanted.items()}):
+        model(inputs)
+    return groups if named is None else groups[:1]
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim >= 2 for weight in module.parameters())
+
+
+def _inside(path: str, outer: str) -> bool:
+    return outer == "" or path.startswith(f"{outer}.")

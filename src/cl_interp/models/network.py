@@ -1,0 +1,163 @@
+"""A classifier as the pipeline sees it: logits, activations at sites, and readouts from them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from cl_interp.errors import InputError
+from cl_interp.models.heads import agree, features_tap, find_head
+from cl_interp.models.outputs import logits_of
+from cl_interp.models.readouts import Head, Readout, extract_head
+from cl_interp.models.sites import FEATURES, Sites, as_positions, from_positions
+from cl_interp.models.taps import Edit
+
+_BATCH_BYTES = {"cpu": 2**23, "cuda": 2**28}
+"""The largest activation of a batch: one that stays in a CPU's cache, or that fills a GPU."""
+
+
+class _Reached(Exception):  # noqa: N818
+    """Ends a forward pass at the site that was asked for."""
+
+
+class Network:
+    """Takes over `model`, and puts it in evaluation mode. `probe` is a few different inputs.
+
+    Every method is differentiable, and takes inputs on any device.
+    """
+
+    def __init__(self, model: nn.Module, probe: Tensor, head: str | None = None) -> None:
+        self.model = model.eval()
+        self.probe = self.placed(probe)
+        try:
+            with torch.no_grad():
+                self.probe_logits = logits_of(model(self.probe))
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"The model fails on inputs of shape {tuple(probe.shape)} "
+                f"({type(error).__name__}: {error}). Its forward must take one batch, so check the "
+                "images' size and channels, and wrap a forward that needs more arguments."
+            ) from error
+        require_finite(self.probe_logits.nan_to_num(nan=torch.nan, neginf=0), "its logits")
+        self.head_paths = find_head(model, self.probe, head)
+        self.sites = Sites(model, features_tap(model, self.head_paths))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model's weights are."""
+        return next(self.model.parameters()).device
+
+    def placed(self, inputs: Tensor) -> Tensor:
+        """Inputs on the model's device and, unless they are indices, in its precision."""
+        weight = next(self.model.parameters(), inputs)
+        indices = inputs.dtype in (torch.int32, torch.int64)
+        return inputs.to(
+            weight.device, None if indices else weight.dtype, non_blocking=weight.is_cuda
+        )
+
+    def logits(
+        self, inputs: Tensor, edits: Mapping[str, Edit] | None = None
+    ) -> Float[Tensor, "image output"]:
+        """The logits, with the activation at each site in `edits` passed through its function."""
+        return logits_of(self.sites.run(edits or {}, self.placed(inputs)))
+
+    def run(self, inputs: Tensor, sites: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits, and a copy of each site's activations as (image, position, width)."""
+        cache: dict[str, Tensor] = {}
+
+        def keep(site: str) -> Edit:
+            def edit(x: Tensor) -> Tensor:
+                if x.ndim < 2 or len(x) != len(inputs):
+                    raise InputError(
+                        f"The site {site!r} has shape {tuple(x.shape)} for {len(inputs)} images. "
+                        "Choose a site whose first axis is the batch."
+                    )
+                cache[site] = as_positions(x).clone()
+                return x
+
+            return edit
+
+        return self.logits(inputs, {site: keep(site) for site in sites}), cache
+
+    def upto(self, site: str) -> Callable[[Tensor], Tensor]:
+        """The function from inputs to a site's activations, as (image, position, width)."""
+
+        def activations(inputs: Tensor) -> Tensor:
+            found = []
+
+            def stop(x: Tensor) -> Tensor:
+                found.append(x)
+                raise _Reached
+
+            with suppress(_Reached):
+                self.logits(inputs, {site: stop})
+            return as_positions(found[0])
+
+        return activations
+
+    @torch.no_grad()
+    def shape(self, site: str) -> torch.Size:
+        """The shape of a site's activations as the model has them, for the probe."""
+        shapes = []
+
+        def note(x: Tensor) -> Tensor:
+            shapes.append(x.shape)
+            return x
+
+        self.logits(self.probe, {site: note})
+        return shapes[0]
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        """The shape at every site that runs, in the order run."""
+        return self.sites.trace(self.probe)
+
+    @cached_property
+    def batch_size(self) -> int:
+        """How many images to run at once."""
+        widest = max(shape.numel() for shape in self.shapes.values()) // len(self.probe)
+        return max(4, min(_BATCH_BYTES[self.device.type] // (4 * max(widest, 1)), 2048))
+
+    @torch.no_grad()
+    def readout(self, site: str) -> Readout | None:
+        """The rest of the network after a site, or None if a skip connection bypasses the site.
+
+        The earlier layers run on a single stand-in image where the logits show that to be exact.
+        """
+        shape = self.shape(site)
+
+        def patched(stand_ins: Callable[[int], int]) -> Readout:
+            def readout(h: Tensor) -> Tensor:
+                h = from_positions(self.placed(h), shape).clone()
+                inputs = self.probe[:1].expand(stand_ins(len(h)), *self.probe.shape[1:])
+                return self.logits(inputs.contiguous(), {site: lambda _: h})
+
+            return readout
+
+        activations = self.upto(site)(self.probe)
+        for readout in (patched(lambda _: 1), patched(lambda images: images)):
+            with suppress(RuntimeError, AssertionError):
+                if agree(readout(activations), self.probe_logits):
+                    return readout
+        return None
+
+    @cached_property
+    def head(self) -> Head | None:
+        """The head's weights, if it is affine or cosine."""
+        readout = self.readout(FEATURES)
+        with torch.no_grad():
+            return readout and extract_head(readout, self.upto(FEATURES)(self.probe))  # type: ignore[return-value]
+
+
+def require_finite(values: Tensor, where: str) -> None:
+    """Refuse NaN and infinite activations."""
+    if not values.isfinite().all():
+        raise InputError(
+            f"The model gives NaN or infinite values at {where}. Check that training did not "
+            "diverge, and that the inputs are finite."
+        )

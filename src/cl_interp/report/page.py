@@ -1,0 +1,133 @@
+"""A page is a list of sections, each with a finding and the blocks that support it.
+
+All strings are shown as text. Sections and blocks also display in a notebook.
+"""
+
+import base64
+import io
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from numbers import Integral, Real
+from typing import Any
+
+import jinja2
+import pandas as pd
+import plotly.graph_objects as go
+from markupsafe import escape
+from PIL import Image
+from plotly.offline import get_plotlyjs
+from torch import Tensor
+
+
+class Block:
+    """Something that a section holds."""
+
+    def _repr_html_(self) -> str:
+        return notebook_frame(page("", [Section("", "", [self])]))
+
+
+@dataclass(frozen=True)
+class Figure(Block):
+    """A plotly figure, with one sentence on how to read it. Pass users' text through `literal`."""
+
+    figure: go.Figure
+    caption: str
+    half: bool = False
+    """Whether it may share a row with another."""
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+        return {"application/vnd.plotly.v1+json": json.loads(self.figure.to_json())}
+
+
+@dataclass(frozen=True)
+class Table(Block):
+    """A sortable table. A missing value shows as "undefined"."""
+
+    table: pd.DataFrame
+    caption: str = ""
+    formats: Mapping[str, str] = field(default_factory=dict)
+    """A format such as ".1%" for any column of numbers. The default is three significant digits."""
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A row of images, (image, colour, y, x) in bytes, with a label under each."""
+
+    title: str
+    images: Tensor
+    labels: Sequence[str] = ()
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Gallery(Block):
+    """Rows of images."""
+
+    strips: Sequence[Strip]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Section(Block):
+    """A title, the finding in plain words, and blocks: figures, tables, galleries, paragraphs,
+    and further sections."""
+
+    title: str
+    finding: str
+    blocks: Sequence[Block | str] = ()
+    folded: bool = False
+    """Whether the reader must click to see the blocks."""
+
+    def _repr_html_(self) -> str:
+        return notebook_frame(page("", [self]))
+
+
+def page(title: str, sections: Sequence[Section]) -> str:
+    """One HTML file that needs no network."""
+    return _templates().get_template("page.html").render(title=title, sections=sections)
+
+
+def notebook_frame(html: str) -> str:
+    """A page inside a frame, which keeps its styles and scripts apart from a notebook's."""
+    return f'<iframe srcdoc="{escape(html)}" style="width:100%;height:640px;border:0"></iframe>'
+
+
+def strict_json(value: Any) -> str:
+    """JSON with null for NaN and the infinities."""
+    loose = json.dumps(value, default=lambda array: array.tolist())
+    return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def _cell(value: Any, form: str | None) -> tuple[str, float | None]:
+    """A value's text, and the number that it sorts by."""
+    if pd.isna(value):
+        return "undefined", None
+    if isinstance(value, bool) or not isinstance(value, Real):
+        return str(value), None
+    plain = "d" if isinstance(value, Integral) else ",.0f" if abs(value) >= 1000 else ".3g"
+    number = float(f"{value:.6g}") if math.isfinite(value) else math.copysign(1e308, value)
+    return format(value, form or plain).replace("-", "−"), number
+
+
+def _sprite(images: Tensor) -> str:
+    """Images side by side, as a data URL."""
+    pixels = images.expand(-1, 3, -1, -1).permute(2, 0, 3, 1).flatten(1, 2).numpy()
+    small = images.shape[-1] <= 16  # too few pixels to lose any
+    Image.fromarray(pixels).save(data := io.BytesIO(), "webp", quality=88, lossless=small, method=1)
+    return "data:image/webp;base64," + base64.b64encode(data.getvalue()).decode()
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("cl_interp.report"),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(plotly=get_plotlyjs, cell=_cell, sprite=_sprite, loads=json.loads)
+    templates.filters["kind"] = lambda block: type(block).__name__
+    return templates

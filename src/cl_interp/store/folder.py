@@ -1,0 +1,85 @@
+"""A run's folder: one run at a time, and no harm to files that we did not write."""
+
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from cl_interp.errors import InputError
+from cl_interp.files import PARTIAL, write_file
+from cl_interp.keys import key_of
+
+
+class Folder:
+    """For each file that we write, an empty file `.cl-interp/written/<name>/<key of its bytes>`
+    says so. It is made first, so that no crash leaves a file of ours unclaimed."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).resolve()
+        self._claims = self.path / ".cl-interp" / "written"
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. The output must be a folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder, after waiting for any other run. A killed run holds nothing."""
+        self._claims.mkdir(parents=True, exist_ok=True)
+        lock = _lock(self._claims.with_name("lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            print(f"Waiting for another run in {self.path} to finish.", file=sys.stderr)
+            lock.acquire()
+        try:
+            for pattern in ("", "*/", "store/*/"):
+                for leftover in self.path.glob(f"{pattern}.*{PARTIAL}"):
+                    leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def require_free(self, names: Iterable[str]) -> None:
+        """Refuse if one of these files exists and is not ours."""
+        for name in names:
+            if (self.path / name).exists() and not (self._claims / name).is_dir():
+                raise InputError(
+                    f"{self.path / name} was not written by cl-interp, and would be overwritten. "
+                    "Move it, or choose another output folder."
+                )
+
+    def write(self, name: str, content: bytes | str) -> None:
+        """Write a file of ours. If it has been edited since, the edited one is kept beside it."""
+        data, path = content.encode() if isinstance(content, str) else content, self.path / name
+        self.require_free([name])
+        if path.exists() and not self._unchanged(name):
+            edited = f"{path.stem}.edited-{key_of(path.read_bytes())[:8]}{path.suffix}"
+            write_file(path.with_name(edited), path.read_bytes())
+        (self._claims / name).mkdir(parents=True, exist_ok=True)
+        (self._claims / name / key_of(data)).touch()
+        write_file(path, data)
+
+    def publish(self, files: Mapping[str, bytes | str], group: str = "results") -> None:
+        """Write a set of files, and remove those of the last such set that it lacks."""
+        self.require_free(files)
+        listing = self._claims.with_name(group)
+        former = listing.read_text("utf-8").splitlines() if listing.exists() else []
+        for name, content in files.items():
+            self.write(name, content)
+        for name in set(former) - set(files):
+            if (self.path / name).exists() and self._unchanged(name):
+                (self.path / name).unlink()
+                shutil.rmtree(self._claims / name)
+        write_file(listing, "\n".join(files))
+
+    def _unchanged(self, name: str) -> bool:
+        return (self._claims / name / key_of((self.path / name).read_bytes())).exists()
+
+
+@cache
+def _lock(path: Path) -> FileLock:
+    """One lock object a path, so that a job can hold its folder while it calls a stage."""
+    return FileLock(path)

@@ -1,0 +1,119 @@
+"""Checks that the checkpoints were rebuilt rightly: a wrong model looks just like forgetting."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from cl_interp.errors import InputError
+from cl_interp.store.survey import Survey
+from cl_interp.study.layout import Layout
+from cl_interp.study.study import Study
+
+CLEARLY_BETTER = 0.1
+LOGGED_TOLERANCE = 0.01
+_SUSPECTS = (
+    "Compare these with the training run: the classes and their order in `tasks`; `outputs`; the "
+    "`mean`, `std` and `size` of the images; the model's definition, since a changed activation "
+    "or stride loads without complaint; and the order of the checkpoints."
+)
+
+
+def check_rebuild(study: Study, surveys: Mapping[int, Survey]) -> None:
+    """Judge each checkpoint on a sample of the task that it has just learned."""
+    layout = study.layout
+    own = [surveys[task] for task in layout.tasks]
+    other = replace(layout, outputs="labels" if layout.outputs == "learned" else "learned")
+    given, alternative = _accuracies(layout, own), _accuracies(other, own)
+    for task, survey in enumerate(own):
+        if math.isnan(given[task]):
+            fits = not any(map(math.isnan, alternative))
+            raise InputError(
+                f"{survey.info.name} has {survey.logits.shape[1]} outputs, but task {task} needs "
+                f"{int(layout.choices(task, task).max()) + 1}. "
+                + (f'Set outputs = "{other.outputs}". ' if fits else "")
+                + "Check `tasks` and the order of the checkpoints. If all tasks share one small "
+                'head, the scenario is "domain".'
+            )
+    if not study.check:
+        return
+    if fmean(alternative) > fmean(given) + CLEARLY_BETTER:
+        raise InputError(
+            f"On the tasks that they have just learned, the checkpoints score {fmean(given):.0%} as "
+            f"the study reads their outputs, and {fmean(alternative):.0%} with outputs = "
+            f'"{other.outputs}". Set that, or correct the order of the classes in `tasks`.'
+        )
+    poor = [task for task, survey in enumerate(own) if _at_chance(layout, task, survey)]
+    if 2 * len(poor) > len(own):
+        scores = ", ".join(f"{own[task].info.name}: {given[task]:.0%}" for task in poor[:5])
+        raise InputError(
+            f"{len(poor)} of {len(own)} checkpoints are no better than chance on the task that they "
+            f"have just learned ({scores}), so the model is probably not rebuilt as it was "
+            f"trained. {_SUSPECTS} If they really are this poor, set check = false."
+        )
+    for (checkpoint, task), logged in _logged(study).items():
+        if checkpoint == task:
+            sampling = 4 * math.sqrt(max(logged * (1 - logged), 0.01) / len(own[task].labels))
+            _compare(study, checkpoint, task, given[task], logged, sampling)
+
+
+def check_logged(study: Study, accuracy: Sequence[Sequence[float | None]]) -> None:
+    """Compare the accuracies that the user's framework logged with ours on the test splits."""
+    for (checkpoint, task), logged in _logged(study).items():
+        # A capped test split is a sample of the one that the framework used.
+        test = study.examples(task, "test")
+        left_out = 1 - len(test) / max(test.uncapped, len(test))
+        sampling = 4 * math.sqrt(left_out * logged * (1 - logged) / len(test))
+        _compare(study, checkpoint, task, accuracy[checkpoint][task] or 0.0, logged, sampling)
+
+
+def _compare(study: Study, index: int, task: int, ours: float, logged: float, slack: float) -> None:
+    if abs(ours - logged) > LOGGED_TOLERANCE + slack:
+        raise InputError(
+            f"{study.checkpoint(index).name} scores {ours:.1%} on task {task}, but "
+            f"`expected_accuracy` says {logged:.1%}. {_SUSPECTS} Methods such as iCaRL and BiC "
+            "log an accuracy that needs more than the saved head."
+        )
+
+
+def _logged(study: Study) -> dict[tuple[int, int], float]:
+    rows: Any = study.expected_accuracy
+    if rows is None:
+        return {}
+    if len(rows) != len(study.tasks):
+        raise InputError(
+            f"`expected_accuracy` has {len(rows)} entries for {len(study.tasks)} tasks."
+        )
+    logged = {
+        (i, j): float(value)
+        for i, row in enumerate(rows)
+        for j, value in (enumerate(row[: i + 1]) if hasattr(row, "__len__") else [(i, row)])
+        if value is not None and not math.isnan(value)
+    }
+    if not all(0 <= value <= 1 for value in logged.values()):
+        raise InputError("`expected_accuracy` must hold accuracies from 0 to 1.")
+    return logged
+
+
+def _accuracies(layout: Layout, own: Sequence[Survey]) -> list[float]:
+    """NaN where the head has too few outputs for this layout."""
+    return [
+        float((layout.predict(s.logits, t, t) == layout.targets(s.labels)).float().mean())
+        if 0 <= layout.choices(t, t).min() <= layout.choices(t, t).max() < s.logits.shape[1]
+        else math.nan
+        for t, s in enumerate(own)
+    ]
+
+
+def _at_chance(layout: Layout, task: int, survey: Survey) -> bool:
+    """Balanced accuracy among the task's own classes, which a bias to new classes cannot raise."""
+    columns, targets = layout.columns(task), layout.targets(survey.labels)
+    if len(columns) == 1:
+        return False
+    right = (columns[survey.logits[:, columns].argmax(1)] == targets).float()
+    balanced = float(torch.stack([right[targets == c].mean() for c in targets.unique()]).mean())
+    chance = 1 / len(columns)
+    return balanced <= chance + min(2 * math.sqrt(chance * (1 - chance) / len(right)), 0.1)

@@ -1,0 +1,50 @@
+"""From a study to its store."""
+
+from cl_interp.devices import Team
+from cl_interp.store.context import Context
+from cl_interp.store.folder import Folder
+from cl_interp.store.manifest import MANIFEST, SHARDS, Manifest
+from cl_interp.store.rebuild import check_logged, check_rebuild
+from cl_interp.store.recording import Recording
+from cl_interp.store.shards import Shards
+from cl_interp.store.sources import Sources
+from cl_interp.store.survey import survey
+from cl_interp.study.study import Study
+
+
+def record(study: Study, folder: Folder, team: Team) -> Context:
+    """Check the checkpoints, record what the store lacks, and write its manifest."""
+    sources, shards = Sources(study), Shards(folder.path / SHARDS)
+    surveys = survey(sources, shards, team)
+    check_rebuild(study, surveys)
+    recording = Recording(sources, surveys, shards)
+    recording.require_room()
+
+    def context() -> Context:
+        manifest = Manifest(
+            scenario=study.layout.scenario,
+            classes=study.layout.classes,
+            names=study.layout.names,
+            outputs=study.layout.outputs,
+            seed=study.seed,
+            tokens=study.tokens,
+            latents=study.latents,
+            pairs=study.compared,
+            analyses=[getattr(analysis, "name", analysis) for analysis in study.analyses],
+            replay=study.replayed,
+            preprocessing=study.preprocessing,
+            sites=surveys[0].sites,
+            studied=surveys[0].studied,
+            checkpoints={index: found.info for index, found in surveys.items()},
+            shards=dict(sorted(recording.entries().items())),
+        )
+        return Context(manifest, shards, sources)
+
+    recording.record("test", team)
+    if study.expected_accuracy is not None:
+        check_logged(study, context().accuracy())
+    recording.record("train", team)
+    recorded = context()
+    if team.leads:
+        folder.write(MANIFEST, recorded.manifest.model_dump_json(indent=1))
+    return recorded

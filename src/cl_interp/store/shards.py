@@ -1,0 +1,71 @@
+"""Shards: checksummed safetensors files, named by the key of all that made them."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from cl_interp.files import replacing
+from cl_interp.keys import key_of
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Named tensors, and values that JSON can hold."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+
+
+class Shards:
+    """A folder of shards. One that is damaged counts as absent, and so is made again."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._intact: set[str] = set()
+
+    def path(self, key: str) -> Path:
+        """Where the shard with this key lies."""
+        return self.root / f"{key}.safetensors"
+
+    def __contains__(self, key: str) -> bool:
+        if key not in self._intact:
+            try:
+                with safe_open(self.path(key), "pt") as file:
+                    header = file.metadata() or {}
+                    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                    if header.get("checksum") == key_of(key, tensors, header.get("meta")):
+                        self._intact.add(key)
+            except (FileNotFoundError, SafetensorError):
+                return False
+        return key in self._intact
+
+    def read(self, key: str, names: Sequence[str] | None = None) -> Shard:
+        """A shard, or some of its tensors. They are mapped from disk until the last is dropped."""
+        with safe_open(self.path(key), "pt") as file:
+            tensors = {
+                name: file.get_tensor(name)
+                for name in file.keys()
+                if names is None or name in names
+            }  # noqa: SIM118
+            return Shard(tensors, json.loads(file.metadata()["meta"]))
+
+    def write(self, key: str, shard: Shard) -> None:
+        """Add a shard, by atomic rename."""
+        tensors = {name: x.detach().cpu().contiguous() for name, x in shard.tensors.items()}
+        meta = json.dumps(shard.meta, default=lambda value: value.tolist())
+        header = {"meta": meta, "checksum": key_of(key, tensors, meta)}
+        with replacing(self.path(key), durable=False) as partial:
+            partial.write_bytes(safetensors.torch.save(tensors, header))
+        self._intact.add(key)
+
+    def cached(self, key: str, make: Callable[[], Shard]) -> Shard:
+        """The shard with this key, made first if it is absent."""
+        if key not in self:
+            self.write(key, make())
+        return self.read(key)

@@ -1,0 +1,112 @@
+"""A study's live side: its decoded inputs and loaded networks, each made as seldom as can be."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from cl_interp.data.examples import Batch
+from cl_interp.devices import default_device
+from cl_interp.errors import InputError
+from cl_interp.models.network import Network
+from cl_interp.models.outputs import logits_of
+from cl_interp.study.layout import Split
+from cl_interp.study.study import Study
+
+SAMPLE = 256
+_KEPT_SAMPLE_BYTES = 2**29
+
+
+class Sources:
+    """Keeps the networks that fit in a third of free memory, and loads the others each time."""
+
+    def __init__(self, study: Study) -> None:
+        self.study, self.device = study, default_device()
+        self.notes: dict[int, tuple[str, ...]] = {}
+        self._networks: dict[int, Network] = {}
+        self._samples: dict[int, Batch] = {}
+        cuda = self.device.type == "cuda"
+        free = (
+            torch.cuda.mem_get_info(self.device)[0] if cuda else psutil.virtual_memory().available
+        )
+        self._room = free // 3
+
+    def sample_rows(self, task: int) -> list[int]:
+        """Positions spread over a task's test split, for checks."""
+        images = len(self.study.examples(task, "test"))
+        order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
+        return order[:SAMPLE].tolist()
+
+    def sample(self, task: int) -> Batch:
+        """The examples at `sample_rows`."""
+        if task in self._samples:
+            return self._samples[task]
+        batch = self.read(task, "test", self.sample_rows(task))
+        if (len(self._samples) + 1) * batch.inputs.nbytes <= _KEPT_SAMPLE_BYTES:
+            self._samples[task] = batch
+        return batch
+
+    @cached_property
+    def probe(self) -> Tensor:
+        """A few inputs on which to try a model."""
+        return self.sample(0).inputs[:8].clone()
+
+    def read(self, task: int, split: Split, rows: Sequence[int]) -> Batch:
+        """Decode and check these examples, but for any that the sample already holds."""
+        if split == "train" or task not in self._samples:
+            return self._decode(task, split, rows)
+        held = self.sample_rows(task)
+        fresh = sorted(set(rows) - set(held))
+        parts = [self._samples[task], *([self._decode(task, split, fresh)] if fresh else [])]
+        place = {row: i for i, row in enumerate(held + fresh)}
+        order = [place[row] for row in rows]
+        return Batch(*(torch.cat(column)[order] for column in zip(*parts, strict=True)))
+
+    def _decode(self, task: int, split: Split, rows: Sequence[int]) -> Batch:
+        batch = self.study.examples(task, split).read(rows)
+        classes = self.study.layout.classes[task]
+        if strangers := set(batch.labels.unique().tolist()) - set(classes):
+            raise InputError(
+                f"The {split} data of task {task} has the label {min(strangers)}, which is not "
+                f"among its classes, {list(classes)}."
+            )
+        return batch
+
+    def network(self, index: int) -> Network:
+        """The checkpoint after task `index`, ready to run."""
+        if index in self._networks:
+            return self._networks[index]
+        probe = self.probe
+        with self.blaming(index), torch.random.fork_rng(devices=[]):
+            loaded = self.study.checkpoint(index).load(lambda model: self._score(model, index))
+            model = loaded.model.to(self.device).requires_grad_(False)
+            if any(weight.element_size() < 4 for weight in model.parameters()):
+                model.float()
+            network = Network(model, probe, self.study.head)
+        self.notes[index] = loaded.notes
+        size = sum(weight.nbytes for weight in model.parameters())
+        if size <= self._room:
+            self._networks[index], self._room = network, self._room - size
+        return network
+
+    @contextmanager
+    def blaming(self, index: int) -> Iterator[None]:
+        """Name the checkpoint in any complaint about it."""
+        name = self.study.checkpoint(index).name
+        try:
+            yield
+        except InputError as error:
+            raise InputError(str(error) if name in str(error) else f"{name}: {error}") from error
+
+    @torch.no_grad()
+    def _score(self, model: nn.Module, index: int) -> float:
+        task, layout = max(index, 0), self.study.layout
+        inputs, labels = self.sample(task)
+        model.eval().to(self.device)
+        logits = torch.cat([logits_of(model(x.to(self.device))).cpu() for x in inputs.split(64)])
+        if logits.shape[1] <= layout.choices(task, task).max():
+            return 0.0
+        return float((layout.predict(logits, task, task) == layout.targets(labels)).float().mean())
