@@ -1,0 +1,111 @@
+"""Models of the transformers library, and the folders that `save_pretrained` writes."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cl_interp.checkpoints.contents import read_json
+from cl_interp.checkpoints.names import splits
+from cl_interp.errors import InputError
+from cl_interp.plugins import blaming
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
+
+def is_adapter(path: Path) -> bool:
+    """Whether `path` is a PEFT folder."""
+    return (path / ADAPTER_CONFIG).is_file()
+
+
+def is_whole_model(path: Path) -> bool:
+    """Whether `path` is a folder with a transformers model and its configuration."""
+    config = path / CONFIG
+    return not is_adapter(path) and config.is_file() and "model_type" in read_json(config)
+
+
+def model_of(path: Path) -> str | None:
+    """The model that a checkpoint's folder describes, as a hub name or a folder."""
+    if is_adapter(path):
+        return read_json(path / ADAPTER_CONFIG).get("base_model_name_or_path") or None
+    return str(path) if is_whole_model(path) else None
+
+
+def config_file(name: str) -> Path:
+    """The configuration of a local or hub model. The hub is asked only the first time."""
+    if Path(name).is_dir():
+        return Path(name, CONFIG)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with blaming(f"{name!r} is no folder here, and fetching it from the Hugging Face Hub"):
+        cached = try_to_load_from_cache(name, CONFIG)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(name, CONFIG))
+
+
+def require(library: str) -> None:
+    """Refuse to go on without an optional library."""
+    if find_spec(library) is None:
+        raise InputError(f'This model needs {library}: pip install "cl-interp[hf]".')
+
+
+def build(name: str, args: dict[str, Any], pretrained: bool) -> nn.Module:
+    """An image classifier in float32. `args` override its configuration."""
+    require("transformers")
+    from transformers import AutoConfig, AutoModelForImageClassification
+
+    options = {"trust_remote_code": False, "dtype": torch.float32}
+    with blaming(f"Building {name}"), _quiet():
+        config, unknown = AutoConfig.from_pretrained(
+            config_file(name).parent, trust_remote_code=False, return_unused_kwargs=True, **args
+        )
+        if unknown := sorted(set(unknown) & set(args) - {"num_labels"}):
+            raise InputError(f"`args` has {unknown[0]!r}, which is not a setting of {name}.")
+        if not pretrained:
+            return AutoModelForImageClassification.from_config(config, **options)
+        return AutoModelForImageClassification.from_pretrained(
+            name, config=config, ignore_mismatched_sizes=True, **options
+        )
+
+
+def current_names(model: nn.Module) -> dict[str, str]:
+    """For each tensor that transformers saves under an older name, its name in `model`."""
+    if "transformers.modeling_utils" not in sys.modules:
+        return {}
+    from transformers import PreTrainedModel, core_model_loading
+
+    found = {}
+    for path, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            state, prefix = module.state_dict(), f"{path}." if path else ""
+            names = {id(tensor): name for name, tensor in state.items()}
+            saved = core_model_loading.revert_weight_conversion(module, state)
+            same = {old: names[id(tensor)] for old, tensor in saved.items() if id(tensor) in names}
+            found = {prefix + old: prefix + new for old, new in same.items() if old != new}
+            break
+    return found
+
+
+def renamed(name: str, names: dict[str, str]) -> str:
+    """`name` with its ending replaced, if `names` has it."""
+    return next((start + names[end] for start, end in splits(name) if end in names), name)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence reports of missing weights, which the caller checks for itself."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

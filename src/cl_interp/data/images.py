@@ -1,0 +1,47 @@
+"""Decoding the cells of an image column."""
+
+import io
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+"""What Pillow raises for a damaged image."""
+
+
+def encoded(cell: Any) -> bytes:
+    """The file in a cell, which holds its bytes or its path."""
+    if isinstance(cell, dict):
+        cell = cell["bytes"] or (cell.get("path") and Path(cell["path"]).read_bytes())
+    if not cell:
+        raise ValueError("it is empty")
+    return cell
+
+
+def decode(file: bytes, channels: int) -> Image.Image:
+    """An upright image without alpha. Deep greyscale becomes floats on the same 0–255 scale."""
+    image: Image.Image = Image.open(io.BytesIO(file))
+    image.load()
+    if "exif" in image.info:
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):
+        white = 1 if image.mode == "F" else 65535
+        return Image.fromarray(np.asarray(image, np.float32) * np.float32(255 / white))
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    # Grey stays one channel here, and is repeated once for the whole batch.
+    mode = "L" if channels == 1 or image.mode == "L" else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def has_colour(cells: Iterable[Any]) -> bool:
+    """Whether any of these images is stored in colour."""
+    for cell in cells:
+        with suppress(*UNREADABLE):
+            if Image.getmodebase(Image.open(io.BytesIO(encoded(cell))).mode) != "L":
+                return True
+    return False

@@ -1,0 +1,121 @@
+"""Turning a study file's `tasks` and `[data]` into each task's training and test examples."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+
+from cl_interp.data.columns import Categories, Columns
+from cl_interp.data.preprocessing import Preprocessing
+from cl_interp.data.sampling import balanced_sample, held_out
+from cl_interp.data.source import Source
+from cl_interp.data.table import TableExamples
+from cl_interp.errors import InputError
+from cl_interp.study.schema import StudyTable
+from cl_interp.study.study import MAX_TASKS, Task
+
+_HOLDOUT = 0.2
+
+
+def count_tasks(table: StudyTable) -> int:
+    """How many tasks the file has, which is known before any data is read."""
+    tasks, domains = table.tasks, table.data.domains
+    if tasks is None and domains is None:
+        raise InputError("`tasks` is missing. List each task's classes: [[0, 1], [2, 3]].")
+    count = tasks if isinstance(tasks, int) else len(tasks if tasks is not None else domains or ())
+    if not 1 <= count <= MAX_TASKS:
+        raise InputError(f"A study has 1 to {MAX_TASKS} tasks, not {count}.")
+    if domains is not None and len(domains) != count:
+        raise InputError(f"There are {len(domains)} `domains` for {count} tasks. Give one each.")
+    return count
+
+
+def build_tasks(
+    table: StudyTable,
+    source: Source,
+    columns: Columns,
+    preprocessing: Preprocessing,
+    replay: list[Any] | None,
+) -> tuple[list[Task], dict[int, str], str]:
+    """The tasks, the name of each label, and a sentence on where the test examples came from."""
+    data = table.data
+    train = source.train_split(data.train_split)
+    test = None if data.holdout else source.test_split(data.test_split, train, columns.label)
+    split_of = {"train": train, "test": test or train}
+    labels = Categories.read(source, columns.label, "class")
+    replayed = _replayed(replay or [], len(labels.codes[train]))
+    pools = {role: np.ones(len(labels.codes[split]), bool) for role, split in split_of.items()}
+    sentence = f"Test examples are from the {test!r} split."
+    if test is None:
+        fraction = data.holdout or _HOLDOUT
+        pools["test"] = held_out(labels.codes[train], fraction, table.seed, never=replayed)
+        pools["train"] = ~pools["test"]
+        sentence = (
+            f"Test examples are {fraction:.0%} of each class of the {train!r} split, held out with "
+            f"seed {table.seed}; the checkpoints may have been trained on them."
+        )
+    domains = None
+    if data.domains is not None:
+        domains = Categories.read(source, source.column(data.domain_column or "domain"), "domain")
+    caps = {"train": "samples_per_task", "test": "test_samples_per_task"}
+
+    def examples(task: int, classes: list[int], role: str) -> TableExamples:
+        split, cap = split_of[role], getattr(data, caps[role])
+        codes = labels.codes[split]
+        wanted = pools[role] & np.isin(codes, classes)
+        if domains is not None and data.domains is not None:
+            wanted &= np.isin(domains.codes[split], [domains.code(x) for x in data.domains[task]])
+        rows = np.flatnonzero(wanted)
+        if absent := set(classes) - set(codes[rows].tolist()):
+            raise InputError(
+                f"Class {labels.names[min(absent)]!r} of task {task} has no {role} rows in the "
+                f"{split!r} split of {source.name}. Add some, or take it out of `tasks`."
+            )
+        if cap is not None:
+            if cap < len(classes):
+                raise InputError(f"`{caps[role]}` is {cap}, fewer than task {task}'s classes.")
+            always = replayed[rows] if role == "train" else np.zeros(len(rows), bool)
+            rows = rows[balanced_sample(codes[rows], cap, table.seed, always)]
+        return TableExamples(
+            source.splits[split].select_columns([columns.inputs]),
+            torch.from_numpy(rows),
+            torch.from_numpy(codes[rows]),
+            preprocessing.for_task(task),
+            f"the {split!r} split of {source.name}",
+        )
+
+    tasks = [
+        Task(examples(task, classes, "train"), examples(task, classes, "test"), classes)
+        for task, classes in enumerate(_classes(table, labels))
+    ]
+    taken = torch.cat([task.train.ids for task in tasks]).numpy()
+    if len(stray := np.setdiff1d(np.flatnonzero(replayed), taken)):
+        raise InputError(
+            f"Replayed row {stray[0]} belongs to no task ({len(stray)} such rows). [replay] "
+            f"`indices` are rows of the whole {train!r} split, not positions within a task."
+        )
+    return tasks, labels.names, sentence
+
+
+def _classes(table: StudyTable, labels: Categories) -> list[list[int]]:
+    if isinstance(table.tasks, list):
+        if [] in table.tasks:
+            raise InputError(f"Task {table.tasks.index([])} has no classes.")
+        return [[labels.code(name) for name in task] for task in table.tasks]
+    count, every = count_tasks(table), sorted(labels.names)
+    if table.scenario == "domain":
+        return [every] * count
+    if len(every) % count:
+        raise InputError(f"{len(every)} classes do not make {count} equal tasks. List each task's.")
+    return np.reshape(every, (count, -1)).tolist()
+
+
+def _replayed(replay: list[Any], rows: int) -> Bool[np.ndarray, " row"]:
+    listed = [row for entry in replay for row in (entry if isinstance(entry, list) else [entry])]
+    if listed and max(listed) >= rows:
+        raise InputError(
+            f"Replayed row {max(listed)} is not in the training split, which has {rows} rows. "
+            "[replay] `indices` count from 0."
+        )
+    return np.isin(np.arange(rows), listed)
