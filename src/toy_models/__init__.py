@@ -1,0 +1,1 @@
+"""Models small enough to solve, whose true features are known."""

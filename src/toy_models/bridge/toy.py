@@ -1,0 +1,89 @@
+"""Two readers as a study that the pipeline can run, with all that is true of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Generator, Tensor, nn
+from torch.utils.data import TensorDataset
+
+from cl_interp.features import account
+from cl_interp.study import study as studies
+from toy_models.reader import Reader
+from toy_models.tasks import Task, sample
+
+TRAIN, TEST = 4000, 2000
+
+
+@dataclass(frozen=True)
+class Toy:
+    """A study of two tasks. Its inputs are the true features' values."""
+
+    study: studies.Study
+    readers: Sequence[Reader]
+    """The two checkpoints, which are linear. Probe 0 reads the first task."""
+    fates: Sequence[str]
+    """Each true feature's fate."""
+
+    @cached_property
+    def directions(self) -> Float[Tensor, "feature 2 width"]:
+        """Each true feature's direction before and after, for an input of 1."""
+        return torch.stack([reader.directions for reader in self.readers], 1)
+
+    @cached_property
+    def causes(self) -> dict[str, float]:
+        """The first task's account, drawn up with the true features in place of a dictionary."""
+        features, labels = self.study.tasks[0].test.tensors
+        centre = features.mean(0, keepdim=True)
+
+        def side(reader: Reader) -> account.Side:
+            def right(h: Tensor) -> Tensor:
+                return (h[:, 0] @ reader.probe(0).T).argmax(1) == labels
+
+            activations = reader.encode(features)[:, None]
+            return account.Side(activations, reader.encode(centre), reader.directions, right)
+
+        mixed = account.mixtures((features - centre)[:, None], *map(side, self.readers))
+        shares = account.causes(mixed, mixed[1, 1, 1, 1, 1]).mean(0)
+        return dict(zip(account.CAUSES, shares.tolist(), strict=True))
+
+
+def as_study(
+    readers: Sequence[Reader], tasks: Sequence[Task], generator: Generator
+) -> studies.Study:
+    """A study with default settings: task-incremental with a probe a task, or else domain."""
+    probes, classes, _ = readers[0].probes.shape
+
+    def data(index: int, task: Task) -> studies.Task:
+        first = index % probes * classes
+        splits = (examples(task, count, generator) for count in (TRAIN, TEST))
+        train, test = (TensorDataset(features, first + labels) for features, labels in splits)
+        return studies.Task(train, test, range(first, first + classes))
+
+    return studies.Study(
+        scenario="task" if probes > 1 else "domain",
+        tasks=[data(index, task) for index, task in enumerate(tasks)],
+        checkpoints=[as_module(reader) for reader in readers],
+    )
+
+
+def examples(
+    task: Task, count: int, generator: Generator
+) -> tuple[Float[Tensor, "example feature"], Int[Tensor, " example"]]:
+    """Features and their class, the largest target. Draws in which nothing fires have no class."""
+    features = sample(task.density, 2 * count, generator)
+    features = features[features.any(1)][:count]
+    return features, (features @ task.weights).argmax(1)
+
+
+def as_module(reader: Reader) -> nn.Module:
+    """A linear reader as a classifier: its layers multiplied out, then a head of all its probes."""
+
+    def linear(weight: Tensor) -> nn.Module:
+        layer = nn.utils.skip_init(nn.Linear, weight.shape[1], weight.shape[0], bias=False)
+        layer.weight = nn.Parameter(weight.contiguous())
+        return layer
+
+    return nn.Sequential(linear(reader.directions.T), linear(reader.probes.flatten(0, 1)))
