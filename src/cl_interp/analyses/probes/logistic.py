@@ -1,0 +1,121 @@
+"""Logistic regression, by L-BFGS with a Kronecker approximation of the Hessian as its metric."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cl_interp.analyses.samples import require_positive
+from cl_interp.errors import InputError
+from cl_interp.models.readouts import Head
+
+NEVER = -1e9
+"""The bias of an output that has no training image."""
+_MAX_STEPS = 2000
+
+
+@torch.no_grad()
+def fit_probe(
+    features: Float[Tensor, "image width"],
+    targets: Int[Tensor, " image"],
+    outputs: int | None = None,
+    *,
+    c: float = 100.0,
+    tolerance: float = 1e-5,
+) -> Head:
+    """Minimise the objective of scikit-learn's `LogisticRegression(C=c)`, until a step promises
+    less than `tolerance` of it. The head has `outputs` rows, by default up to the last target."""
+    require_positive(c=c, tolerance=tolerance)
+    if not len(features) or not features.sum().isfinite():
+        raise InputError("A probe needs at least one image, and features that are all finite.")
+    classes, places = targets.to(features.device).unique(return_inverse=True)
+    x = torch.nn.functional.pad(features.to(torch.result_type(features, torch.ones(1))), (0, 1))
+    centre = x.mean(0)
+    x -= centre
+    x[:, -1] = unit = max(1.0, float(x.norm()) / x.numel() ** 0.5)
+    # With two classes scikit-learn penalises the difference of the rows, which is twice as much.
+    ridge = (2 if len(classes) == 2 else 1) / (c * len(x))
+    rows = _minimise(x, places, len(classes), ridge, tolerance)
+    weight = x.new_zeros(outputs or int(classes[-1]) + 1, x.shape[1] - 1)
+    bias = x.new_full((len(weight),), NEVER)
+    weight[classes], bias[classes] = rows[:, :-1], unit * rows[:, -1] - rows @ centre
+    return Head(weight, bias)
+
+
+def _minimise(x: Tensor, places: Tensor, classes: int, ridge: float, tolerance: float) -> Tensor:
+    """The weights of least mean cross-entropy plus ridge. The last column, the bias, is free."""
+    penalties = x.new_full((x.shape[1],), ridge)
+    penalties[-1] = 0
+
+    def objective(weights: Tensor) -> tuple[float, Tensor]:
+        log_p = (weights @ x.T).log_softmax(0)
+        loss = (penalties * weights.square()).sum() / 2 - log_p.gather(0, places[None]).mean()
+        return float(loss), log_p.clamp_(min=-40).exp_()  # no subnormal numbers, which are slow
+
+    weights = x.new_zeros(classes, x.shape[1])
+    if classes == 1:
+        return weights
+    (loss, p), minus_ones = objective(weights), x.new_full((1, len(x)), -1)
+    history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=10)
+    move = before = weights
+    for step in range(_MAX_STEPS):
+        if step.bit_count() <= 1 and step != 1:
+            solve = _inverse_hessian(x, p, ridge)
+        gradient = p.scatter_add_(0, places[None], minus_ones) @ x / len(x) + penalties * weights
+        if (curvature := _dot(move, change := gradient - before)) > 0:
+            history.append((move, change, curvature))
+        move, before = -_quasi_newton(gradient, history, solve), gradient
+        # Halve the move until it keeps part of its promise, or the promise is too small to matter.
+        while (promise := -_dot(gradient, move)) > tolerance * loss:
+            trial, p = objective(weights + move)
+            if trial <= loss - 1e-4 * promise:
+                break
+            move = move / 2
+        else:
+            return weights
+        weights, loss = weights + move, trial
+    warnings.warn(f"A probe had not converged after {_MAX_STEPS} steps.", stacklevel=2)
+    return weights
+
+
+def _inverse_hessian(x: Tensor, p: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:
+    """Divide by `A ⊗ B + ridge`: A is the softmax's mean curvature, and B the second moment of the
+    images that bear it. Both come from images drawn in proportion to their curvature."""
+    curvature = (p * (1 - p)).sum(0).double() + 1e-30
+    draws = 16 * max(x.shape[1], len(p))
+    marks = (torch.arange(draws, device=x.device) + 0.5) / draws * curvature.sum()
+    rows, counts = torch.searchsorted(curvature.cumsum(0), marks).unique(return_counts=True)
+    shares, h, q = counts / draws, x[rows].double(), p[:, rows].double()
+    weighted = q * shares / curvature[rows] * curvature.mean()
+    a, left = torch.linalg.eigh(weighted.sum(1).diag() - weighted @ q.T)
+    b, right = torch.linalg.eigh(h.T * shares @ h)
+    # The floors keep rounding from being magnified along directions that have no curvature.
+    scales = a.clamp(min=1e-2 * a[-1].abs()).outer(b.clamp(min=1e-8 * b[-1])) + ridge
+    left, right, scales = left.to(x), right.to(x), scales.to(x)
+    return lambda g: left @ (left.T @ g @ right / scales) @ right.T
+
+
+def _quasi_newton(
+    gradient: Tensor,
+    history: deque[tuple[Tensor, Tensor, float]],
+    solve: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """The two-loop recursion of L-BFGS."""
+    direction, factors = gradient.clone(), []
+    for move, change, curvature in reversed(history):
+        factors.append(_dot(move, direction) / curvature)
+        direction.sub_(change, alpha=factors[-1])
+    direction = solve(direction)
+    if history:
+        _, change, curvature = history[-1]
+        direction *= curvature / _dot(change, solve(change))
+    for move, change, curvature in history:
+        direction.add_(move, alpha=factors.pop() - _dot(change, direction) / curvature)
+    return direction
+
+
+def _dot(first: Tensor, second: Tensor) -> float:
+    return float(first.view(-1) @ second.view(-1))

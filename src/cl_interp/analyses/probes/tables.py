@@ -1,0 +1,124 @@
+"""Probes at every checkpoint and site, and the repair of the last head."""
+
+from itertools import product
+from statistics import fmean
+
+import pandas as pd
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from cl_interp.analyses.margins import margins
+from cl_interp.analyses.probes import buffer
+from cl_interp.analyses.probes.logistic import NEVER, fit_probe
+from cl_interp.analyses.probes.repair import Memory, Pairs, carry, remember, repaired_head
+from cl_interp.analyses.probes.view import View, affordable, rivals, training_rows
+from cl_interp.models.readouts import Head
+from cl_interp.models.sites import FEATURES
+from cl_interp.progress import progress
+from cl_interp.store.context import Context
+from cl_interp.store.findings import Findings
+
+HEAD_FILE = "repaired_head.safetensors"
+_IMAGE_COLUMNS = ["task", "checkpoint", "id", "right", "margin"]
+
+
+def compute(context: Context, c: float, memory: int) -> Findings:
+    """The tables `accuracy`, `images` and `sizes`, and with replay `buffer`, `lda` and `repair`."""
+    layout, network = context.layout, context.accuracy()
+    rows, images = [], []
+    jobs = list(product(context.manifest.sites, layout.tasks))
+    for site, checkpoint in progress(jobs, "Fitting probes", "checkpoints"):
+        view = View(context, checkpoint, site, memory)
+        logits = _probe_logits(view, c)
+        for task, probe in enumerate(view.accuracies(logits)):
+            fitted = view.everything[task]
+            scores = network[checkpoint][task], probe, int(fitted.sum()), len(fitted)
+            rows.append((site, checkpoint, task, *scores))
+            if site == FEATURES and (task, checkpoint) in context.manifest.pairs:
+                images.append(_images(view, task, logits[task]))
+    names = ["site", "checkpoint", "task", "network", "probe", "fitted_on", "available"]
+    accuracy = pd.DataFrame(rows, columns=names)
+    learned = accuracy.groupby(["site", "task"])[["network", "probe"]].transform("first")
+    accuracy["shallow"] = learned.network - accuracy.network
+    accuracy["deep"] = learned.probe - accuracy.probe
+
+    probes = accuracy[accuracy.site == FEATURES].set_index(["checkpoint", "task"]).probe.to_dict()
+    summary: dict = {
+        "probe_accuracy": [[probes.get((i, j)) for j in layout.tasks] for i in layout.tasks]
+    }
+    view = View(context, layout.tasks[-1], FEATURES, memory)
+    tables = {
+        "accuracy": accuracy,
+        "images": pd.concat(images or [pd.DataFrame(columns=_IMAGE_COLUMNS)], ignore_index=True),
+        "sizes": buffer.sizes(view, c, fmean(summary["probe_accuracy"][-1])),
+        **buffer.artefacts(view),
+    }
+    if context.manifest.replay is None:
+        return Findings(tables, summary)
+
+    head = repair(context, memory)
+    scores_by_head = {
+        "head": network[-1],
+        "repaired": view.accuracies(view.logits(lambda _: head)),
+        "probe": summary["probe_accuracy"][-1],
+    }
+    tables["repair"] = pd.DataFrame({"task": layout.tasks, **scores_by_head})
+    summary["repair"] = {name: float(tables["repair"][name].mean()) for name in scores_by_head}
+    weights = {"weight": head.weight.cpu(), "bias": head.bias.cpu()}
+    return Findings(tables, summary, {HEAD_FILE: safetensors.torch.save(weights)})
+
+
+def _probe_logits(view: View, c: float) -> list[Tensor]:
+    def fit(tasks: list[int]) -> Head:
+        def weights() -> dict[str, Tensor]:
+            head = fit_probe(*view.sample(tasks, view.everything), view.outputs, c=c)
+            return {"weight": head.weight, "bias": head.bias}
+
+        key = "probe", view.checkpoint, view.site, tasks, view.everything, c
+        return Head(**view.context.cached(key, weights), cosine=False)
+
+    return view.logits(fit)
+
+
+def _images(view: View, task: int, logits: Tensor) -> pd.DataFrame:
+    rows = view.context.rows(task, "test")
+    margin = margins(logits, rows.targets, view.context.layout.choices(task, view.checkpoint))
+    values = (
+        task,
+        view.checkpoint,
+        rows.ids.numpy(),
+        view.right(task, logits).numpy(),
+        margin.numpy(),
+    )
+    return pd.DataFrame(dict(zip(_IMAGE_COLUMNS, values, strict=True)))
+
+
+def repair(context: Context, memory: int = 2**30) -> Head:
+    """A new head for the last checkpoint, with a row for each of its outputs.
+
+    It goes through the tasks as a learner would have: at each boundary it reads that task's
+    training rows and the replayed ones, at the checkpoints on either side, and nothing else.
+    """
+    layout, last = context.layout, context.layout.tasks[-1]
+    outputs = context.logits(last, last, "test").shape[1]
+
+    def read(checkpoint: int, masks: dict[int, Tensor]) -> Tensor:
+        return torch.cat(
+            [training_rows(context, checkpoint, j, FEATURES, m) for j, m in masks.items()]
+        )
+
+    def targets(masks: dict[int, Tensor]) -> Tensor:
+        chosen = [context.rows(task, "train").targets[mask] for task, mask in masks.items()]
+        return torch.cat(chosen).to(context.device)
+
+    kept: Memory | None = None
+    for now in layout.tasks:
+        current = {now: affordable(context, now, FEATURES, memory)}
+        if kept is not None:
+            old = {task: context.replayed(now, task) for task in range(now)}
+            pairs = (Pairs(read(now - 1, x), read(now, x), targets(x)) for x in (current, old))
+            kept = carry(kept, *pairs)
+        kept = remember(kept, read(now, current), targets(current), outputs)
+    head = repaired_head(kept)
+    return Head(head.weight.float(), head.bias.float())
