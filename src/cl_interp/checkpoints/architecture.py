@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from torch import nn
 
@@ -40,7 +40,7 @@ class Architecture:
         hf: str | None,
         factory: str | None,
         args: dict[str, Any],
-    ) -> Self:
+    ) -> "Architecture":
         """The one that is named, or else the one that the folder `first` describes."""
         if factory is not None:
             if factory.partition(":")[0].endswith(".py"):
@@ -74,10 +74,11 @@ class Architecture:
         return [_version(library) for library in _LIBRARIES]
 
     def key(self) -> str:
-        """A key of the definition, the same wherever the study's folder is."""
+        """A key of the definition, made without building it."""
         definition = [self.name]
         if self.kind == "factory":
-            definition.append(file_key(source_file(self.name, self.folder)))
+            file = source_file(self.name, self.folder).resolve()
+            definition += [str(file), file_key(file)]
         elif self.kind == "hf":
             definition = [file_key(hugging_face.config_file(self.name))]
         return key_of(self.kind, definition, self.args, self._versions)

@@ -51,11 +51,17 @@ class Contents:
 
 def read_contents(path: Path) -> Contents:
     """The tensors of a file or folder, memory-mapped where its format allows."""
-    found = Contents()
-    for file in weight_files(path):
-        _flatten(_load(file), "", found)
-    if not found.tensors:
+    contents = contents_of(*map(_load, weight_files(path)))
+    if not contents.tensors:
         raise InputError(f"{path} holds no named tensors. {_RESAVE}")
+    return contents
+
+
+def contents_of(*saved: Any) -> Contents:
+    """The entries of state dicts, however they are nested, without the prefixes of wrappers."""
+    found = Contents()
+    for item in saved:
+        _flatten(item, "", found)
     tensors = {
         name: found.tensors[saved] for name, saved in without_wrappers(found.tensors).items()
     }

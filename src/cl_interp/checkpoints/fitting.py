@@ -5,7 +5,7 @@ reading that fills the whole model is scored on the newest task, and the best is
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.contents import Contents
 from cl_interp.checkpoints.growth import match_members, resize_tensors
 from cl_interp.checkpoints.heads import CosineHead, SavedHead, head_path, saved_heads
+from cl_interp.checkpoints.hugging_face import current_names, renamed
 from cl_interp.checkpoints.misfits import require_complete, require_no_surplus, require_shapes
 from cl_interp.checkpoints.names import (
     count_prefixes,
@@ -25,6 +26,14 @@ from cl_interp.checkpoints.names import (
     without_wrappers,
 )
 from cl_interp.errors import InputError, suggest
+from cl_interp.plugins import blaming
+
+
+@dataclass(frozen=True)
+class Fitted(Loaded):
+    """A filled model, with the names of the file's tensors that it had no place for."""
+
+    ignored: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,12 @@ class _Reading:
     prefix: str
     head: SavedHead | None = None
     head_path: str = ""
+
+    def saved_name(self, name: str) -> str:
+        """What the file calls one of the model's tensors."""
+        if self.head is not None and name.startswith(f"{self.head_path}."):
+            return self.head.name + name.removeprefix(self.head_path)
+        return self.prefix + name
 
     def __str__(self) -> str:
         body = f"the weights under {self.prefix!r}" if self.prefix else "the unprefixed weights"
@@ -44,9 +59,12 @@ def fit(
     task: int,
     prefix: str | None,
     score: Callable[[nn.Module], float],
-) -> Loaded:
+) -> Fitted:
     """A model from `build` in which every tensor is the file's, and notes on what was left out."""
     first = build()
+    if names := current_names(first):
+        tensors = {renamed(name, names): tensor for name, tensor in contents.tensors.items()}
+        contents = replace(contents, tensors=tensors)
     core = _core(first, contents)
     prefixes = _prefixes(first.get_submodule(core), contents, prefix)
     readings = [r for p in prefixes for r in _readings(first.get_submodule(core), contents, p)]
@@ -63,38 +81,30 @@ def fit(
         live = [index for index in failures if not sounds_like_copy(readings[index].prefix)]
         if live or not fitted:
             raise failures[min(live or failures)]
-    scores = _scores({index: model for index, (model, _) in fitted.items()}, score)
+    scores = {i: _score(model, score) if len(fitted) > 1 else 0 for i, (model, _) in fitted.items()}
     best = min(fitted, key=lambda i: (-scores[i], _preference(readings[i].prefix)))
     model, used = fitted[best]
     notes = []
     if len(fitted) > 1:
-        others = "; ".join(f"{readings[i]}: {max(scores[i], 0):.0%}" for i in fitted if i != best)
+        others = "; ".join(f"{readings[i]}: {scores[i]:.0%}" for i in fitted if i != best)
         notes.append(f"Took {readings[best]}: {scores[best]:.0%} on the newest task ({others}).")
     elif readings[best].head is not None:
         notes.append(f"Took {readings[best]}.")
     if ignored := [name for name in contents.tensors if name not in used]:
         notes.append(f"Ignored {len(ignored)} tensor(s): {summarise(ignored, used)}.")
-    return Loaded(model, tuple(notes))
+    return Fitted(model, tuple(notes), tuple(ignored))
 
 
 def _preference(prefix: str) -> tuple[bool, int]:
     return sounds_like_copy(prefix), len(prefix)
 
 
-def _scores(models: dict[int, nn.Module], score: Callable[[nn.Module], float]) -> dict[int, float]:
-    """A model that cannot be scored, as when a dead head has too few rows, comes last."""
-    if len(models) == 1:
-        return dict.fromkeys(models, 0.0)
-    scores, errors = {}, []
-    for index, model in models.items():
-        try:
-            scores[index] = float(score(model))
-        except (InputError, IndexError) as error:
-            scores[index] = -1.0
-            errors.append(error)
-    if len(errors) == len(models):
-        raise errors[0]
-    return scores
+def _score(model: nn.Module, score: Callable[[nn.Module], float]) -> float:
+    """A model that cannot run comes last. If it is kept, its first use reports why."""
+    try:
+        return float(score(model))
+    except Exception:
+        return 0.0
 
 
 def _core(model: nn.Module, contents: Contents) -> str:
@@ -175,46 +185,42 @@ def _other_networks(model: nn.Module, contents: Contents, prefix: str) -> tuple[
 
 
 def _fill(model: nn.Module, contents: Contents, reading: _Reading, task: int) -> set[str]:
-    """Load one reading into `model`, and return the names of the tensors that it used."""
+    """Load one reading into `model`, and return the file's names for the tensors that it used."""
     prefix, head = reading.prefix, reading.head
-    tensors, used = _under(contents.tensors, prefix), set()
+    tensors = _under(contents.tensors, prefix)
     if head is not None:
-        used |= head.sources
-        dropped = {name.removeprefix(prefix) for name in head.sources if name.startswith(prefix)}
-        start = f"{reading.head_path}."
-        tensors = {n: x for n, x in tensors.items() if n not in dropped and not n.startswith(start)}
-        tensors |= {start + name: tensor for name, tensor in head.tensors.items()}
-        is_linear = type(model.get_submodule(reading.head_path)) is nn.Linear
-        if is_linear and head.tensors.keys() == {"weight", "sigma"}:
-            model.set_submodule(reading.head_path, CosineHead(**head.tensors))
+        tensors = _with_head(model, tensors, reading, head)
     match_members(model, tensors, task)
     spelt = without_wrappers(model.state_dict())
     tensors = {spelt.get(name, name): tensor for name, tensor in tensors.items()}
     resize_tensors(model, tensors)
     state = model.state_dict(keep_vars=True)
-    found = _under(contents.values, prefix) | tensors
     # A tensor that the model holds under two names need only be saved under one.
-    tied = {id(state[name]): found[name] for name in state if name in tensors}
-    values = {
-        n: found.get(n, tied.get(id(x))) for n, x in state.items() if n in found or id(x) in tied
+    tied = {id(state[name]): tensors[name] for name in state.keys() & tensors.keys()}
+    values = {name: tied[id(x)] for name, x in state.items() if id(x) in tied}
+    values |= _under(contents.values, prefix) | tensors
+    require_complete(state, values, reading.saved_name)
+    require_shapes(state, values, reading.saved_name)
+    require_no_surplus(model, tensors.keys() - state.keys(), reading.saved_name)
+    with blaming("The model's `load_state_dict`"):
+        model.load_state_dict({name: values[name] for name in state})
+    return {*map(reading.saved_name, without_wrappers(state)), *(head.sources if head else ())}
+
+
+def _with_head(
+    model: nn.Module, tensors: dict[str, Tensor], reading: _Reading, head: SavedHead
+) -> dict[str, Tensor]:
+    """`tensors` with `head` under the name of the model's head, which is made cosine if need be."""
+    path = reading.head_path
+    if type(model.get_submodule(path)) is nn.Linear and head.tensors.keys() == {"weight", "sigma"}:
+        model.set_submodule(path, CosineHead(**head.tensors))
+    rest = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if reading.prefix + name not in head.sources and not name.startswith(f"{path}.")
     }
-    shown = {name: prefix + name for name in [*state, *tensors]}
-    if head is not None:
-        shown |= {
-            name: f"{head.name}.{name.removeprefix(start)}"
-            for name in shown
-            if name.startswith(start)
-        }
-    require_complete(state, values, tensors, shown)
-    require_shapes(state, values, shown)
-    require_no_surplus(model, tensors.keys() - state.keys(), shown)
-    try:
-        model.load_state_dict(values)
-    except Exception as error:
-        raise InputError(f"The model's `load_state_dict` failed: {error!s:.400}") from error
-    replaced = () if head is None else start
-    return used | {prefix + n for n in without_wrappers(state) if not n.startswith(replaced)}
+    return rest | {f"{path}.{name}": tensor for name, tensor in head.tensors.items()}
 
 
-def _under(entries: Mapping[str, Any], prefix: str) -> dict[str, Tensor | Any]:
+def _under(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {name[len(prefix) :]: x for name, x in entries.items() if name.startswith(prefix)}

@@ -1,6 +1,7 @@
 """Bringing the parts of a model that grow from task to task to the size that a file has."""
 
 import copy
+import re
 from collections.abc import Mapping
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from cl_interp.checkpoints.names import parent, sounds_like_head
 
 _Members = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
+_PER_TASK = re.compile("task|bias|adapter|prompt|expert|lora|mask|scale")
 
 
 def match_members(model: nn.Module, tensors: Mapping[str, Tensor], task: int) -> None:
@@ -24,17 +26,21 @@ def match_members(model: nn.Module, tensors: Mapping[str, Tensor], task: int) ->
         start = f"{path}." if path else ""
         if isinstance(module, _Members):
             saved = natsorted({name.partition(".")[0] for name in _below(tensors, start)})
-            is_head = sounds_like_head(path.rpartition(".")[2])
-            if (len(saved) > task) if is_head else (len(saved) == task + 1 and task >= 0):
-                _set_members(module, saved, _below(tensors, start), is_head)
+            if _is_per_task(path, len(saved), task):
+                _set_members(module, saved, _below(tensors, start))
         for name in [name for name, value in vars(module).items() if value is None]:
             if (layer := _linear(_below(tensors, f"{start}{name}."))) is not None:
                 setattr(module, name, layer)
 
 
-def _set_members(
-    members: nn.Module, saved: list[str], tensors: Mapping[str, Tensor], is_head: bool
-) -> None:
+def _is_per_task(path: str, members: int, task: int) -> bool:
+    if re.search("head|classif", path.lower()) and not re.search("block|layer|attn", path.lower()):
+        return members > task
+    name = path.rpartition(".")[2]
+    return members == task + 1 and bool(sounds_like_head(name) or _PER_TASK.search(name.lower()))
+
+
+def _set_members(members: nn.Module, saved: list[str], tensors: Mapping[str, Tensor]) -> None:
     is_list = isinstance(members, nn.ModuleList | nn.ParameterList)
     if is_list and saved != [str(place) for place in range(len(saved))]:
         return
@@ -50,7 +56,7 @@ def _set_members(
             added[name] = nn.Parameter(torch.empty_like(tensors[name], dtype=torch.float32))
         elif template is not None:
             added[name] = copy.deepcopy(template)
-        elif is_head and (layer := _linear(_below(tensors, f"{name}."))) is not None:
+        elif (layer := _linear(_below(tensors, f"{name}."))) is not None:
             added[name] = layer
         else:
             return

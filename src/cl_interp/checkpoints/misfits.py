@@ -1,6 +1,6 @@
 """The ways in which weights fail to fit a model. Each would otherwise look like forgetting."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -8,35 +8,30 @@ from natsort import natsorted
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from cl_interp.checkpoints.names import listing, parent, sounds_like_copy, sounds_like_head, splits
+from cl_interp.checkpoints.names import listing, sounds_like_copy, sounds_like_head, splits
 from cl_interp.errors import InputError
 
+_Namer = Callable[[str], str]
+"""From the model's name for a tensor to the file's."""
 _REBUILD = "Check [model] and its `args`; a factory with a `task` parameter can follow growth."
 _LAYER_PARTS = ("weight", "bias", "running_mean", "running_var", "sigma", "gamma", "lora_")
 
 
-def require_complete(
-    state: Mapping[str, Any],
-    values: Mapping[str, Any],
-    saved: Collection[str],
-    shown: Mapping[str, str],
-) -> None:
-    """Refuse a file that lacks any of the model's tensors. `shown` has the file's names."""
-    if not (missing := [shown[name] for name in state if name not in values]):
+def require_complete(state: Mapping[str, Any], values: Mapping[str, Any], shown: _Namer) -> None:
+    """Refuse a file that lacks any of the model's tensors."""
+    if not (missing := [shown(name) for name in state if name not in values]):
         return
     remedy = f"Save the whole state dict, frozen layers included. {_REBUILD}"
-    if any("lora_" in name for name in saved) and not any("lora_" in name for name in state):
+    if any("lora_" in name for name in values) and not any("lora_" in name for name in state):
         remedy = "It has LoRA weights: name the PEFT folder, or add the adapters in a `factory`."
     raise InputError(f"{len(missing)} tensor(s) are missing: {listing(missing)}. {remedy}")
 
 
-def require_shapes(
-    state: Mapping[str, Any], values: Mapping[str, Any], shown: Mapping[str, str]
-) -> None:
+def require_shapes(state: Mapping[str, Any], values: Mapping[str, Any], shown: _Namer) -> None:
     """Refuse tensors of another shape than the model's, or two values for one tensor."""
     names = [name for name, x in state.items() if isinstance(x, Tensor) and not is_lazy(x)]
     wrong = [
-        f"{shown[name]} is {tuple(values[name].shape)} in the file and {tuple(state[name].shape)} "
+        f"{shown(name)} is {tuple(values[name].shape)} in the file and {tuple(state[name].shape)} "
         "in the model"
         for name in names
         if isinstance(values[name], Tensor) and values[name].shape != state[name].shape
@@ -50,7 +45,7 @@ def require_shapes(
             raise InputError(f"The model ties {name} to {twin}, but the file does not. {_REBUILD}")
 
 
-def require_no_surplus(model: nn.Module, unused: Collection[str], shown: Mapping[str, str]) -> None:
+def require_no_surplus(model: nn.Module, unused: Collection[str], shown: _Namer) -> None:
     """Refuse tensors that belong inside the model: a further block, or a bias that it lacks."""
     modules = dict(model.named_modules(remove_duplicate=False))
     surplus = []
@@ -67,28 +62,23 @@ def require_no_surplus(model: nn.Module, unused: Collection[str], shown: Mapping
             and not module.state_dict()
         )
         if (is_leaf or is_block) and not is_dead and not sounds_like_copy(path):
-            surplus.append(shown[name])
+            surplus.append(shown(name))
     if surplus:
         raise InputError(
             f"The file has more than the model that was built: {listing(surplus)}. {_REBUILD}"
         )
 
 
-def require_one_width(
-    ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], other: str, heads_only: bool
-) -> None:
+def require_one_width(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], other: str) -> None:
     """Refuse two checkpoints in which one layer reads different numbers of features."""
     for name, tensor in ours.items():
-        if not name.endswith("weight") or tensor.ndim < 2 or sounds_like_copy(name):
-            continue
-        layer = ".".join(parent(name).split(".")[-2:])
         twin = theirs.get(name, tensor)
-        if twin.shape[1:2] != tensor.shape[1:2] and (sounds_like_head(layer) or not heads_only):
+        if name.endswith("weight") and twin.shape[1:2] != tensor.shape[1:2]:
             raise InputError(
                 f"The backbone's width changes between checkpoints: {name} is "
                 f"{tuple(tensor.shape)} here and {tuple(twin.shape)} in {other}. Features are "
                 "compared in one space, so networks that widen (DER, FOSTER, MEMO) cannot be "
-                "studied whole; a `factory` cannot change that."
+                "studied. If yours does not widen, one of these files is from another run."
             )
 
 

@@ -1,22 +1,26 @@
 """A checkpoint on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from natsort import natsorted
 from torch import nn
 
 from cl_interp.checkpoints import hugging_face
 from cl_interp.checkpoints.adapters import merge_adapter
 from cl_interp.checkpoints.architecture import Architecture
-from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded
-from cl_interp.checkpoints.contents import Contents, read_contents, weight_files
-from cl_interp.checkpoints.fitting import fit
+from cl_interp.checkpoints.checkpoint import Checkpoint, LiveCheckpoint, Loaded
+from cl_interp.checkpoints.contents import Contents, contents_of, read_contents, weight_files
+from cl_interp.checkpoints.fitting import Fitted, fit
 from cl_interp.checkpoints.misfits import random_tensors, require_one_width, tensors_of
-from cl_interp.checkpoints.names import listing
+from cl_interp.checkpoints.names import listing, sounds_like_copy, sounds_like_head
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 from cl_interp.keys import file_key, key_of
+from cl_interp.plugins import blaming
 
 
 @dataclass
@@ -65,45 +69,41 @@ class SavedCheckpoint(Checkpoint):
             raise InputError(f"{self.name}: {error}") from error
 
     def _load_weights(self, contents: Contents, score: Callable[[nn.Module], float]) -> Loaded:
-        self._compare_widths(contents, heads_only=True)
-        try:
-            loaded = self._fit(contents, score, seed=0)
-        except InputError:
-            self._compare_widths(contents, heads_only=False)
-            raise
-        if self.architecture.kind != "factory" or not tensors_of(loaded.model, saved=False):
-            return loaded
-        again = self._fit(contents, score, seed=1).model
-        if not (random := random_tensors(loaded.model, again)):
-            return loaded
-        if score(loaded.model) != score(again):
-            raise InputError(
-                f"The model draws {listing(random)} at random, and no state dict holds that. "
-                "Have the factory set it as it was in training, or save it with `register_buffer`."
-            )
-        note = f"The factory draws {listing(random)} at random; another draw scores the same."
-        return Loaded(loaded.model, (*loaded.notes, note))
-
-    def _fit(self, contents: Contents, score: Callable[[nn.Module], float], seed: int) -> Loaded:
         architecture = self.architecture
         if architecture.kind == "hf" and hugging_face.is_whole_model(self.path):
             architecture = replace(architecture, name=str(self.path))
-        built = [architecture.build(self.task, seed)]
-        if names := hugging_face.current_names(built[0]):
-            tensors = {hugging_face.renamed(n, names): x for n, x in contents.tensors.items()}
-            contents = replace(contents, tensors=tensors)
 
-        def build() -> nn.Module:
-            return built.pop() if built else architecture.build(self.task, seed)
+        def fitted(seed: int) -> Fitted:
+            build = partial(architecture.build, self.task, seed)
+            return fit(build, contents, self.task, self.prefix, score)
 
-        return fit(build, contents, self.task, self.prefix, score)
+        try:
+            loaded = fitted(0)
+        except InputError:
+            self._compare_widths(contents, contents.tensors)
+            raise
+        # One branch of a widening network can fit alone, leaving out the head that reads them all.
+        self._compare_widths(contents, [x for x in loaded.ignored if sounds_like_head(x)])
+        if architecture.kind != "factory" or not tensors_of(loaded.model, saved=False):
+            return loaded
+        again = fitted(1).model
+        if not (random := random_tensors(loaded.model, again)):
+            return loaded
+        with blaming("Running the model"):
+            if score(loaded.model) != score(again):
+                raise InputError(
+                    f"The model draws {listing(random)} at random, and no state dict holds that. "
+                    "Have the factory set it as in training, or save it with `register_buffer`."
+                )
+        note = f"The factory draws {listing(random)} at random; another draw scores the same."
+        return Loaded(loaded.model, (*loaded.notes, note))
 
-    def _compare_widths(self, contents: Contents, heads_only: bool) -> None:
-        if self.task >= 0 and len(self.series) > 1:
+    def _compare_widths(self, contents: Contents, names: Iterable[str]) -> None:
+        layers = {x: contents.tensors[x] for x in contents.tensors.keys() & set(names)}
+        layers = {x: layers[x] for x in natsorted(layers) if not sounds_like_copy(x)}
+        if layers and self.task >= 0 and len(self.series) > 1:
             other = self.series[self.task - 1]
-            require_one_width(
-                contents.tensors, read_contents(other).tensors, other.name, heads_only
-            )
+            require_one_width(layers, read_contents(other).tensors, other.name)
 
     def _load_adapter(self, contents: Contents) -> Loaded:
         def merged(seed: int) -> nn.Module:
@@ -118,3 +118,14 @@ class SavedCheckpoint(Checkpoint):
                 "head in `modules_to_save`, on a base model that has its pretrained weights."
             )
         return Loaded(model, (f"Merged the adapter into {self.architecture.name}.",))
+
+
+def fit_weights(model: nn.Module, weights: Path | Mapping[str, Any], task: int) -> Loaded:
+    """A copy of `model` filled from a file or a state dict that was saved after `task`."""
+    contents = read_contents(weights) if isinstance(weights, Path) else contents_of(weights)
+    template = LiveCheckpoint(model, "The model")
+
+    def unknown(_: nn.Module) -> float:
+        return 0.0
+
+    return fit(lambda: template.load(unknown).model, contents, task, None, unknown)

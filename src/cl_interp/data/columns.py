@@ -3,7 +3,7 @@
 import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from cl_interp.data.source import Source
 from cl_interp.errors import InputError, suggest
 
 _USUAL = {
-    "image_column": ("image", "img"),
-    "label_column": ("label", "labels", "fine_label", "target", "class", "y"),
+    "image": ("image", "img"),
+    "label": ("label", "labels", "fine_label", "target", "class", "y"),
 }
 
 
@@ -26,7 +26,7 @@ class Columns:
     """Whether the inputs are encoded images, rather than arrays of numbers."""
 
     @classmethod
-    def find(cls, source: Source, inputs: str | None, label: str | None) -> Self:
+    def find(cls, source: Source, inputs: str | None, label: str | None) -> "Columns":
         """The named columns, or else the only or the usual ones of their kinds."""
         kinds = {name: _kind(feature) for name, feature in source.features.items()}
 
@@ -40,8 +40,8 @@ class Columns:
                 raise InputError(f"{source.name} has the columns {list(kinds)}. Set `{key}`.")
             return found[0]
 
-        inputs = pick("image_column", inputs, "image", "array")
-        return cls(inputs, pick("label_column", label, "class", "value"), kinds[inputs] == "image")
+        inputs = pick("image", inputs, "image", "array")
+        return cls(inputs, pick("label", label, "class", "value"), kinds[inputs] == "image")
 
 
 def _kind(feature: Any) -> str:
@@ -66,7 +66,7 @@ class Categories:
     noun: str
 
     @classmethod
-    def read(cls, source: Source, column: str, noun: str) -> Self:
+    def read(cls, source: Source, column: str, noun: str) -> "Categories":
         """Read one column of every split."""
         values = {name: split.data.column(column) for name, split in source.splits.items()}
         present = sorted({x for v in values.values() for x in v.unique().drop_null().to_pylist()})

@@ -45,7 +45,7 @@ def image_folders(root: Path, files: list[str], domains: bool) -> dict[str, Any]
         raise InputError(f"The images in {root} have no labels. Arrange them as train/{layout}.")
     classes = sorted({name for _, _, name in places.values()})
     label_of = {name: label for label, name in enumerate(classes)}
-    rows = defaultdict(list)
+    rows: dict[str, list[tuple]] = defaultdict(list)
     for folder, (split, domain, name) in places.items():
         rows[split] += [({"path": file}, label_of[name], domain) for file in images[folder]]
     features = datasets.Features(

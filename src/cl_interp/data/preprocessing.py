@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,13 +45,15 @@ class Preprocessing:
     """The new length of the shorter side, or the new height and width."""
     interpolation: str = "bilinear"
     crop: tuple[int, int] | None = None
+    crop_rounds_down: bool = False
+    """Whether an odd margin is halved as in transformers, rather than as in torchvision."""
     transform: Transform | None = None
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     origin: str = ""
     """Whose published settings these began as."""
 
-    def for_task(self, task: int) -> Self:
+    def for_task(self, task: int) -> "Preprocessing":
         """The same steps, with the transform told its task."""
         return replace(self, transform=self.transform and replace(self.transform, task=task))
 
@@ -65,7 +67,8 @@ class Preprocessing:
             image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         if self.crop is not None:
             height, width = self.crop
-            left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+            halves = (image.width - width) / 2, (image.height - height) / 2
+            left, top = (int(half) if self.crop_rounds_down else round(half) for half in halves)
             image = image.crop((left, top, left + width, top + height))
         if image.mode == "F":
             return np.asarray(image).clip(0, 255)[..., None]

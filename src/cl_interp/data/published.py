@@ -72,6 +72,7 @@ def hub_preprocessing(name: str, size: Any) -> Preprocessing:
         resize=resize,
         interpolation=Image.Resampling(config.get("resample", 2)).name.lower(),
         crop=(crop, crop) if isinstance(crop, int) else crop,
+        crop_rounds_down=True,
         mean=_per_channel(mean, unit),
         std=_per_channel(std, unit),
         origin=f"the image processor of {name}",

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_interp.data.folders import TEST_SPLITS, TRAIN_SPLITS, files_in, image_folders
+from cl_interp.data.randomness import random_state_kept
 from cl_interp.errors import InputError, suggest
 from cl_interp.keys import key_of
 
@@ -65,7 +66,8 @@ def open_source(source: str, folder: Path, config: str | None, domains: bool) ->
     ):
         raise InputError(f"The `source` {path} does not exist. Paths are relative to this file.")
     try:
-        splits = _local(path, config, domains) if local else _from_hub(source, config)
+        with random_state_kept():
+            splits = _local(path, config, domains) if local else _from_hub(source, config)
     except InputError:
         raise
     except Exception as error:

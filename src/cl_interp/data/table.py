@@ -26,9 +26,10 @@ class TableExamples(Examples):
         labels: Int[Tensor, " row"],
         preprocessing: Preprocessing,
         name: str,
+        uncapped: int,
     ) -> None:
         self.table, self.ids, self.labels = dataset.data, ids, labels
-        self.preprocessing, self.name = preprocessing, name
+        self.preprocessing, self.name, self.uncapped = preprocessing, name, uncapped
 
     def read(self, rows: Sequence[int]) -> Batch:
         """Decode and preprocess the examples at these positions."""

@@ -39,7 +39,7 @@ def _build(table: StudyTable, folder: Path) -> Study:
     )
     replay = _replay(table.replay, folder) if table.replay else None
     source = open_source(data.source, folder, data.config, domains=data.domains is not None)
-    columns = Columns.find(source, data.image_column, data.label_column)
+    columns = Columns.find(source, data.image, data.label)
     preprocessing = choose_preprocessing(data, architecture, source, columns, folder)
     tasks, class_names, selection = build_tasks(table, source, columns, preprocessing, replay)
 

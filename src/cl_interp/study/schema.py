@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -58,7 +58,7 @@ class ModelTable(_Table):
     outputs: Word | list[int] = Field("learned", description='"learned", "labels" or a list')
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _one_kind(self) -> "ModelTable":
         if sum(kind is not None for kind in (self.timm, self.hf, self.factory)) > 1:
             raise ValueError("give only one of `timm`, `hf` and `factory`")
         return self
@@ -69,14 +69,14 @@ class DataTable(_Table):
 
     source: Location = Field(description="a hub name, or a folder of parquet files or images")
     config: str | None = Field(None, description="the name of a configuration of the data set")
-    image_column: str | None = Field(None, description="a column's name")
-    label_column: str | None = Field(None, description="a column's name")
+    image: str | None = Field(None, description="a column's name")
+    label: str | None = Field(None, description="a column's name")
     train_split: str | None = Field(None, description="a split's name")
     test_split: str | None = Field(None, description="a split's name")
     holdout: float | None = Field(None, gt=0, lt=1, description="a fraction between 0 and 1")
     samples_per_task: Count | None = Field(None, description="a whole number above 0")
     test_samples_per_task: Count | None = Field(None, description="a whole number above 0")
-    domain_column: str | None = Field(None, description="a column's name")
+    domain: str | None = Field(None, description="a column's name")
     domains: list[Annotated[list[Value], BeforeValidator(_listed)]] | None = Field(
         None, description='a list with each task\'s domain, such as ["photo", "sketch"]'
     )
@@ -94,7 +94,7 @@ class DataTable(_Table):
     channels: Literal[1, 3] | None = Field(None, description="1 or 3")
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _consistent(self) -> "DataTable":
         if (self.mean is None) != (self.std is None):
             raise ValueError("give both `mean` and `std`, or neither")
         if self.std is not None and min(self.std) <= 0:
@@ -103,8 +103,8 @@ class DataTable(_Table):
             raise ValueError("give `holdout` or `test_split`, not both")
         if self.resize is not None and self.size is None:
             raise ValueError("`resize` needs `size`, the centre crop that follows it")
-        if self.domain_column is not None and self.domains is None:
-            raise ValueError("`domain_column` needs `domains`, a list with each task's domain")
+        if self.domain is not None and self.domains is None:
+            raise ValueError("`domain` needs `domains`, a list with each task's domain")
         return self
 
 

@@ -57,7 +57,7 @@ def build_tasks(
         )
     domains = None
     if data.domains is not None:
-        domains = Categories.read(source, source.column(data.domain_column or "domain"), "domain")
+        domains = Categories.read(source, source.column(data.domain or "domain"), "domain")
     caps = {"train": "samples_per_task", "test": "test_samples_per_task"}
 
     def examples(task: int, classes: list[int], role: str) -> TableExamples:
@@ -83,6 +83,7 @@ def build_tasks(
             torch.from_numpy(codes[rows]),
             preprocessing.for_task(task),
             f"the {split!r} split of {source.name}",
+            uncapped=int(wanted.sum()),
         )
 
     tasks = [
