@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -52,6 +52,14 @@ class Team:
         shares: list[Any] = [None] * self.size
         dist.all_gather_object(shares, results)
         return [shares[job % self.size][job // self.size] for job in range(sum(map(len, shares)))]
+
+    def leader_first(self) -> Iterator[None]:
+        """A loop whose body runs once in each process: in the others only after the leader, so
+        that they find what it has stored."""
+        for turn in (True, False):
+            if self.leads == turn:
+                yield
+            self.wait()
 
     def wait(self) -> None:
         """Return when every process has come this far."""

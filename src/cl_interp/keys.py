@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,3 +41,9 @@ def file_key(path: Path) -> str:
         return key_of({file.relative_to(path).as_posix(): file_key(file) for file in files})
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+@cache
+def source_key(folder: Path) -> str:
+    """The key of the Python source in a package: results last only as long as their method."""
+    return key_of(sorted(file.read_bytes() for file in folder.rglob("*.py")))

@@ -1,1 +1,1 @@
-"""Features, their geometry, and the account of lost accuracy."""
+"""The mathematics of features and of the account: plain functions on tensors."""

@@ -1,8 +1,9 @@
 """What can be measured of a feature's direction. Leading axes are batch axes."""
 
+import numpy as np
 import torch
 from jaxtyping import Float
-from scipy.spatial import ConvexHull, QhullError
+from scipy.spatial import ConvexHull
 from torch import Tensor
 
 
@@ -49,17 +50,18 @@ def readout_angle(
     return angle(directions, readouts)
 
 
-def hull_volume(points: Float[Tensor, "point width"]) -> float:
+def hull_volume(points: Float[Tensor, "*batch point width"]) -> Float[Tensor, "*batch"]:
     """The volume of the points' convex hull in their three leading principal axes; 0 if flat."""
-    centred = (points - points.mean(0)).double()
-    axes = min(3, centred.shape[1])
-    if len(points) <= axes:
+    centred = (points - points.mean(-2, keepdim=True)).double().cpu()
+    variance, scores = torch.linalg.eigh(centred @ centred.mT)
+    axes = min(3, points.shape[-1])
+    projected = scores[..., -axes:] * variance[..., None, -axes:].clamp_min(0).sqrt()
+    clouds = projected.reshape(-1, *projected.shape[-2:]).numpy()
+    return torch.tensor([_volume(cloud) for cloud in clouds]).reshape(points.shape[:-2]).to(points)
+
+
+def _volume(cloud: np.ndarray) -> float:
+    extent = np.ptp(cloud, axis=0)
+    if len(cloud) <= len(extent) or extent.min() <= 1e-5 * extent.max():
         return 0.0
-    variance, scores = torch.linalg.eigh(centred @ centred.T)
-    projected = scores[:, -axes:] * variance[-axes:].clamp_min(0).sqrt()
-    if axes == 1:
-        return float(projected.max() - projected.min())
-    try:
-        return float(ConvexHull(projected.cpu().numpy()).volume)
-    except QhullError:
-        return 0.0
+    return float(extent[0] if len(extent) == 1 else ConvexHull(cloud).volume)

@@ -12,7 +12,7 @@ from cl_interp.store.survey import survey
 from cl_interp.study.study import Study
 
 
-def record(study: Study, folder: Folder, team: Team) -> Context:
+def record_study(study: Study, folder: Folder, team: Team) -> Context:
     """Check the checkpoints, record what the store lacks, and write its manifest."""
     sources, shards = Sources(study), Shards(folder.path / SHARDS)
     surveys = survey(sources, shards, team)

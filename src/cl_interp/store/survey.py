@@ -38,11 +38,9 @@ def survey(sources: Sources, shards: Shards, team: Team) -> dict[int, Survey]:
     indices = [*study.layout.tasks, *([-1] if study.initial is not None else [])]
     content = cache(lambda name: Path(name).is_file() and file_key(Path(name)))
     surveys = {}
-    for turn in range(2):  # the leader first, so that the others find its surveys
-        if team.leads == (turn == 0):
-            for index in progress(indices, "Checking", "checkpoints"):
-                surveys[index] = _survey(sources, shards, index, content)
-        team.wait()
+    for _ in team.leader_first():
+        for index in progress(indices, "Checking", "checkpoints"):
+            surveys[index] = _survey(sources, shards, index, content)
     first = surveys[0]
     for other in surveys.values():
         for site, info in first.sites.items():

@@ -1,0 +1,1 @@
+"""The third stage: what became of each old task, feature by feature."""

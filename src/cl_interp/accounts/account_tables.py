@@ -1,0 +1,129 @@
+"""The tables about an old task as a whole: its account, restoration curves and test images."""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cl_interp.accounts.ranking import Ranking
+from cl_interp.accounts.trial import edits
+from cl_interp.dictionaries.fitting import FITS
+from cl_interp.dictionaries.pair import Pair
+from cl_interp.features.account import CAUSES, causes, intervals
+from cl_interp.features.blame import margin
+
+
+def outcomes(pair: Pair, checkpoint: int, among: int) -> Tensor:
+    """Which test images a checkpoint gets right, choosing among the classes of `among`."""
+    context = pair.context
+    predicted = context.layout.predict(
+        context.logits(checkpoint, pair.task, "test"), pair.task, among
+    )
+    return predicted == context.rows(pair.task, "test").targets
+
+
+def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The causes as the mean of the fits, with their spread and their intervals."""
+    a, b = pair.ends
+    before, after, after_among_old = (
+        outcomes(pair, a, a),
+        outcomes(pair, b, b),
+        outcomes(pair, b, a),
+    )
+    shares = [
+        causes(_anchored(trial[f"mixtures {n}"], before, after_among_old), after)
+        for n in range(FITS)
+    ]
+    row: dict[str, Any] = {
+        "accuracy_before": float(before.double().mean()),
+        "accuracy_after": float(after.double().mean()),
+        "accuracy_aligned": float(trial["aligned"].double().mean()),
+    }
+    fading, rotation = CAUSES.index("fading"), CAUSES.index("rotation")
+    lost = before.double() - after.double()
+    columns = [
+        torch.column_stack([lost, x, x[:, rotation] + x[:, fading], x[:, rotation] - x[:, fading]])
+        for x in shares
+    ]
+    means = torch.stack([x.mean(0) for x in columns])
+    ends = intervals(columns, pair.context.seed)
+    for i, name in enumerate(["lost", *CAUSES, "features", "rotation_over_fading"]):
+        row[name] = float(means[:, i].mean())
+        row[f"{name}_low"], row[f"{name}_high"] = ends[:, i].tolist()
+        row[f"{name}_spread"] = float(means[:, i].max() - means[:, i].min())
+    return row
+
+
+def _anchored(mixed: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """Rounding can flip an image that lies on the boundary. Where a pure mixture differs from its
+    real checkpoint, the real outcome stands, also in each mixture that computed the same thing."""
+    mixed = mixed.movedim(0, -1)
+    idle = [bool((mixed.select(swap, 0) == mixed.select(swap, 1)).all()) for swap in range(5)]
+    anchored = mixed.clone()
+    for end, real in enumerate((before, after)):
+        for corner in product(*((0, 1) if same and not all(idle) else (end,) for same in idle)):
+            anchored[corner] = real
+    return anchored
+
+
+def restoration_table(pair: Pair, ranking: Ranking, trial: Mapping[str, Tensor]) -> pd.DataFrame:
+    """Accuracy against the number of features edited; the random control is a mean over draws."""
+    scores = trial["edits"].double().mean(0).tolist()
+    rows = [
+        (e.kind, e.order, e.count, x) for e, x in zip(edits(pair, ranking), scores, strict=True)
+    ]
+    for kind, s in (("restore", pair.after), ("damage", pair.before)):
+        untouched = float(outcomes(pair, s, s).double().mean())
+        rows += [(kind, order, 0, untouched) for order in ("blame", "variance", "random")]
+    table = pd.DataFrame(rows, columns=["edit", "order", "features", "accuracy"])
+    return table.groupby(["edit", "order", "features"], as_index=False).mean()
+
+
+def image_table(pair: Pair, ranking: Ranking, trial: Mapping[str, Tensor]) -> pd.DataFrame:
+    """Each test image's outcome and margin at both checkpoints, and the feature most to blame."""
+    context, rows = pair.context, pair.context.rows(pair.task, "test")
+    table: dict[str, Any] = {"id": rows.ids, "label": rows.labels}
+    for name, s in zip(("before", "after"), pair.ends, strict=True):
+        logits, choices = context.logits(s, pair.task, "test"), context.layout.choices(pair.task, s)
+        table[f"right_{name}"] = outcomes(pair, s, s)
+        table[f"margin_{name}"] = margin(logits, rows.targets, choices)
+    table["predicted_after"] = context.predictions(pair.after, pair.task)
+    # A first column of zeros stands for "no feature", which shows as -1.
+    worst = torch.nn.functional.pad(trial["blame"], (1, 0)).max(1)
+    table["feature"], table["feature_blame"] = worst.indices - 1, worst.values
+    mean = ranking.mean.mean(0).cpu()
+    table["exposure"] = trial["latents 0"] @ torch.where(
+        mean > 0, ranking.blame[-1].cpu() / mean, 0
+    )
+    return pd.DataFrame({name: column.numpy() for name, column in table.items()})
+
+
+def confusion_table(pair: Pair, images: pd.DataFrame, trial: Mapping[str, Tensor]) -> pd.DataFrame:
+    """For each old class, the images that went from right to wrong: how many, what most are now
+    taken for, the features to blame for those, and the rows of those whose margin fell most."""
+    layout, found = pair.context.layout, []
+    forgotten = images[images.right_before & ~images.right_after]
+    for label, group in forgotten.groupby("label"):
+        taken = group.predicted_after.value_counts()
+        worst = group.loc[(group.margin_after - group.margin_before).nsmallest(8).index]
+        blame = trial["blame"][group.index.tolist()].mean(0)
+        found.append(
+            {
+                "class": layout.names[label],
+                "images": int((images.label == label).sum()),
+                "forgotten": len(group),
+                "taken_for": layout.name(taken.index[0], pair.task),
+                "taken_for_count": int(taken.iloc[0]),
+                "features": [
+                    f for f in blame.argsort(descending=True)[:3].tolist() if blame[f] > 0
+                ],
+                "rows": worst.index.tolist(),
+                "rows_taken_for": [
+                    layout.name(output, pair.task) for output in worst.predicted_after
+                ],
+            }
+        )
+    return pd.DataFrame(found)

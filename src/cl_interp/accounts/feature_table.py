@@ -1,0 +1,122 @@
+"""The table with a row for each feature at each checkpoint."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cl_interp.accounts.ranking import Ranking
+from cl_interp.dictionaries.dictionary import Dictionary
+from cl_interp.dictionaries.pair import Pair
+from cl_interp.features import geometry
+from cl_interp.features.fates import Changes, Thresholds, changes, fates, thresholds
+from cl_interp.features.recovery import recovery, verdicts
+from cl_interp.features.stability import STABLE, Matches, match
+
+HULL_POINTS = 32
+_ROWS = 2**13
+
+
+def feature_table(
+    pair: Pair, fits: Sequence[Dictionary], ranked: Sequence[Ranking], trial: Mapping[str, Tensor]
+) -> tuple[pd.DataFrame, Thresholds]:
+    """The first fit's features, and the thresholds that the second fit's noise sets for fates."""
+    fit, ranking, phi = fits[0], ranked[0], fits[0].directions
+    matches = _matches(pair, fits, trial)
+    stable = matches.stability > STABLE
+    ours, theirs = (
+        changes(f.directions[[0, -1]], r.readouts[[0, -1]])
+        for f, r in zip(fits, ranked, strict=True)
+    )
+    least = thresholds(
+        Changes(*(x[stable] for x in ours)), Changes(*(x[matches.partner[stable]] for x in theirs))
+    )
+    by_checkpoint = {
+        "strength": geometry.strength(phi),
+        "capacity": geometry.capacity(phi),
+        "drift_angle": geometry.drift_angle(phi[0], phi),
+        "readout_angle": geometry.readout_angle(phi, ranking.readouts),
+        "hull_ratio": _hull_ratios(pair, fit),
+        "blame": ranking.blame,
+        "blame_old": ranking.blame_old,
+        "blame_new": ranking.blame - ranking.blame_old,
+    }
+    steps = range(len(pair.span))
+    table = pd.DataFrame(
+        {
+            "feature": np.tile(np.arange(phi.shape[1]), len(steps)),
+            "checkpoint": np.repeat(pair.span, phi.shape[1]),
+            **{name: values.flatten().cpu().numpy() for name, values in by_checkpoint.items()},
+            "fate": [
+                x
+                for s in steps
+                for x in fates(changes(phi[[0, s]], ranking.readouts[[0, s]]), least)
+            ],
+        }
+    )
+    name, supports = pair.context.layout.name, ranking.supports
+    names = {x: name(x, pair.task) for x in pair.context.layout.columns(pair.task).tolist()}
+    by_feature = pd.DataFrame(
+        {
+            "stability": matches.stability.cpu().numpy(),
+            "frequency": trial["firing"].mean(0).numpy(),
+            "supports": pd.array(
+                [None] * phi.shape[1]
+                if supports is None
+                else [names[x] for x in supports.tolist()],
+                "string",
+            ),
+        }
+    )
+    by_feature = by_feature.join(recovery_table(pair, fit.features).drop(columns="feature"))
+    # Only a feature that came to harm can be hidden.
+    unharmed = table.fate[table.checkpoint == pair.after].isin(["kept", "new"]).to_numpy()
+    by_feature.loc[unharmed & (by_feature.information == "hidden"), "information"] = "intact"
+    return table.join(by_feature, on="feature"), least
+
+
+def _matches(pair: Pair, fits: Sequence[Dictionary], trial: Mapping[str, Tensor]) -> Matches:
+    """Over the old task's test images, or the later tasks' for the features that those brought."""
+    old = match(*(trial[f"latents {n}"].to(pair.context.device) for n in range(2)))
+    rows = pair.rows("test", pair.select(pair.span[1:], "test", _ROWS))
+    later = match(*(fit.features(rows) for fit in fits[:2]))
+    home = fits[0].old
+    return Matches(
+        old.stability.where(home, later.stability), old.partner.where(home, later.partner)
+    )
+
+
+def _hull_ratios(pair: Pair, fit: Dictionary) -> Tensor:
+    images = pair.select([pair.task], "train", _ROWS)
+    latents = fit.features(pair.rows("train", images))
+    top = latents.T.topk(min(HULL_POINTS, len(latents)))
+    points = (pair.stored(s, "train", images).flatten(0, 1)[top.indices] for s in pair.span)
+    volumes = torch.stack([geometry.hull_volume(cloud) for cloud in points])
+    return torch.where((volumes[0] > 0) & (top.values[:, 0] > 0), volumes / volumes[0], torch.nan)
+
+
+def recovery_table(
+    pair: Pair, encode: Callable[[Tensor], Tensor], centred: bool = True
+) -> pd.DataFrame:
+    """How well each checkpoint alone predicts the latents that `encode` finds in the pair's rows."""
+    train, test = (
+        pair.rows(split, pair.select([pair.task], split, _ROWS), centred)
+        for split in ("train", "test")
+    )
+    known, wanted = encode(train), encode(test)
+    order = torch.randperm(len(known), generator=torch.Generator().manual_seed(pair.context.seed))
+    scores = {
+        "_before": recovery(train[:, 0], known, test[:, 0], wanted),
+        "": recovery(train[:, 1], known, test[:, 1], wanted),
+        "_shuffled": recovery(train[:, 1], known[order], test[:, 1], wanted),
+    }
+    columns = {
+        name + suffix: x.cpu().numpy()
+        for suffix, score in scores.items()
+        for name, x in vars(score).items()
+    }
+    return pd.DataFrame(
+        {"feature": range(known.shape[1]), **columns, "information": verdicts(*scores.values())}
+    )

@@ -1,0 +1,105 @@
+"""Measuring every pair, and keeping the results in the store."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from cl_interp.accounts.account_tables import (
+    account_row,
+    confusion_table,
+    image_table,
+    restoration_table,
+)
+from cl_interp.accounts.batchnorm import reestimated_accuracy
+from cl_interp.accounts.faces import face_table, leading
+from cl_interp.accounts.feature_table import feature_table
+from cl_interp.accounts.ranking import rank
+from cl_interp.accounts.trial import try_out
+from cl_interp.devices import Team
+from cl_interp.dictionaries import fitting
+from cl_interp.dictionaries.pair import Pair, pairs
+from cl_interp.keys import key_of, source_key
+from cl_interp.progress import progress
+from cl_interp.store.context import Context
+from cl_interp.store.findings import Findings
+from cl_interp.store.shards import Shard
+
+PAIR_COLUMNS = ["task", "site", "before", "after"]
+TABLES = ("features", "dictionaries", "accounts", "restoration", "images", "confusions", "faces")
+
+
+def measure(context: Context, team: Team) -> Findings:
+    """The tables of all pairs. Each begins with `PAIR_COLUMNS`."""
+    everything = pairs(context)
+    for pair in progress(team.share(everything), "Measuring features", "pairs"):
+        if not all(key in context.shards for key in _keys(pair)):
+            findings, latents = _measure(pair)
+            for key, shard in zip(
+                _keys(pair), (findings.to_shard(), Shard({"latents": latents})), strict=True
+            ):
+                context.shards.write(key, shard)
+        reestimated_accuracy(pair)
+    team.wait()
+    parts: dict[str, list[pd.DataFrame]] = {name: [] for name in TABLES}
+    for pair in everything:
+        tables = Findings.from_shard(context.shards.read(_keys(pair)[0])).tables
+        if "accounts" in tables:
+            tables["accounts"]["accuracy_batchnorm"] = reestimated_accuracy(pair)
+        identity = dict(zip(PAIR_COLUMNS, (pair.task, pair.site, *pair.ends), strict=True))
+        for name, table in tables.items():
+            if len(table):
+                parts[name].append(table.assign(**identity)[[*identity, *table.columns]])
+    empty = pd.DataFrame(columns=PAIR_COLUMNS)
+    return Findings(
+        {name: pd.concat(x, ignore_index=True) if x else empty for name, x in parts.items()}
+    )
+
+
+def latents_of(pair: Pair) -> Tensor:
+    """The features' values on the old task's test images, averaged over positions."""
+    return pair.context.shards.read(_keys(pair)[1]).tensors["latents"].clone()
+
+
+def _keys(pair: Pair) -> list[str]:
+    package = Path(__file__).parents[1]
+    code = [source_key(package / name) for name in ("accounts", "features")]
+    return [key_of(fitting.keys(pair), pair.context.layout.names, code, part) for part in range(2)]
+
+
+def _measure(pair: Pair) -> tuple[Findings, Tensor]:
+    fits = fitting.dictionaries(pair)
+    readouts: dict[int, Any] = {
+        s: pair.context.readout(s, pair.site) for s in pair.span if pair.info.cuts
+    }
+    readouts = readouts if all(readouts.values()) else {}
+    ranked = rank(pair, fits, readouts)
+    trial = try_out(pair, fits, ranked, readouts)
+    features, least = feature_table(pair, fits, ranked, trial)
+    shown = leading(features[features.checkpoint == pair.after]).feature.tolist()
+    fvu = (trial["error"].sum(0) / trial["energy"].sum(0)).tolist()
+    quality = {
+        "design": "TopK" if fits[0].coder.kind == "topk" else "components",
+        "latents": len(fits[0].coder.bias),
+        "live": len(fits[0].live),
+        "l0": float(trial["firing"].sum(1).mean()),
+        "fvu": float(pd.Series(fvu).mean()),
+        "fvu_before": fvu[0],
+        "fvu_after": fvu[1],
+        **{f"least_{name}": value for name, value in vars(least).items()},
+    }
+    tables = {
+        "features": features,
+        "dictionaries": pd.DataFrame([quality]),
+        "faces": face_table(pair, fits[0], shown, trial["latents 0"]),
+    }
+    if readouts:
+        images = image_table(pair, ranked[0], trial)
+        tables |= {
+            "accounts": pd.DataFrame([account_row(pair, trial) | {"fvu": quality["fvu"]}]),
+            "restoration": restoration_table(pair, ranked[0], trial),
+            "images": images,
+            "confusions": confusion_table(pair, images, trial),
+        }
+    return Findings(tables), trial["latents 0"]

@@ -1,0 +1,103 @@
+"""The `cl-interp` command. Each subcommand imports what it needs, so that `--help` is quick."""
+
+import errno
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cl_interp.errors import InputError
+
+app = typer.Typer(
+    help="Find which features a continually trained network forgot, and how.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+StudyPath = Annotated[
+    Path, typer.Argument(help="A study file, or a folder that holds a recorded study.")
+]
+Out = Annotated[Path, typer.Option(help="The folder for the store and the results.")]
+
+STAGES = {
+    "run": "Do the whole job. It resumes, and redoes only what its inputs outdate.",
+    "record": "Check the checkpoints and fill the activation store.",
+    "crosscode": "Fit the dictionaries, after any earlier stage that is out of date.",
+    "analyze": "Write the accounts and analyses, after any earlier stage that is out of date.",
+    "report": "Write report.html, after any earlier stage that is out of date.",
+}
+
+
+@contextmanager
+def exits_cleanly() -> Iterator[None]:
+    """End a user's mistake with a message and status 2, and Ctrl-C with status 130."""
+    try:
+        yield
+    except (InputError, OSError) as error:
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = " The disk is full. Make room and run the command again; it resumes." * full
+        print(f"error: {error}{advice}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command again to resume.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _announce(result: Any, out: Path) -> None:
+    print(f"{result.sections[0].finding}\nReport: {out / 'report.html'}")
+
+
+def _add_stage(name: str) -> None:
+    @app.command(name, help=STAGES[name])
+    def stage(study: StudyPath, out: Out) -> None:
+        with exits_cleanly():
+            from cl_interp.devices import Team
+            from cl_interp.pipeline import run_until
+
+            last: Any = "report" if name == "run" else name
+            result = run_until(last, study, out, team := Team.launched())
+            if last == "report" and team.leads:
+                _announce(result, out)
+
+
+@app.command()
+def demo(out: Out) -> None:
+    """Train a small ViT task by task on handwritten digits, offline, and report on it."""
+    with exits_cleanly():
+        from cl_interp.demo import run_demo
+
+        _announce(run_demo(out), out)
+
+
+for _name in STAGES:
+    _add_stage(_name)
+
+
+@app.command()
+def inspect(checkpoints: list[Path]) -> None:
+    """Say what checkpoint files hold, and print a draft study file."""
+    with exits_cleanly():
+        from cl_interp.checkpoints.inspection import describe
+
+        print(describe(checkpoints))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="The folders of finished runs.")],
+    out: Annotated[Path, typer.Option(help="The folder for the comparison.")] = Path("comparison"),
+) -> None:
+    """Set runs side by side, to see which cause a method removes. The first is the baseline."""
+    with exits_cleanly():
+        from cl_interp import comparison
+
+        print(f"{comparison.compare(runs, out).finding}\nReport: {out / 'report.html'}")
+
+
+def main() -> None:
+    """The entry point."""
+    app(prog_name="cl-interp")

@@ -1,0 +1,1 @@
+"""The second stage: two independent crosscoders for each old task and site."""

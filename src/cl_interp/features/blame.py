@@ -1,0 +1,55 @@
+"""Margins, and each feature's part in their fall."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cl_interp.models.readouts import Readout
+
+
+def margin(
+    logits: Float[Tensor, "image output"],
+    targets: Int[Tensor, " image"],
+    choices: Int[Tensor, " choice"],
+) -> Float[Tensor, " image"]:
+    """The right class's logit minus the strongest wrong one's among `choices`."""
+    own = logits.gather(1, targets[:, None])[:, 0]
+    if len(choices) == 1:
+        return 0 * own
+    rivals = logits[:, choices].masked_fill(choices == targets[:, None], -torch.inf)
+    return own - rivals.max(1).values
+
+
+def margin_gradients(
+    readout: Readout,
+    activations: Float[Tensor, "image position width"],
+    targets: Int[Tensor, " image"],
+    *choices: Int[Tensor, " _"],
+) -> list[Float[Tensor, "image position width"]]:
+    """The gradient of each image's margin, for each set of choices."""
+    with torch.enable_grad():
+        h = activations.detach().requires_grad_()
+        logits = readout(h)
+        gradients: dict[tuple[int, ...], Tensor] = {}
+        for among in choices:
+            if (key := tuple(among.tolist())) not in gradients:
+                total = margin(logits, targets, among).sum()
+                gradients[key] = torch.autograd.grad(total, h, retain_graph=True)[0]
+    return [gradients[tuple(among.tolist())] for among in choices]
+
+
+def support(
+    latents: Float[Tensor, "image position feature"],
+    directions: Float[Tensor, "feature width"],
+    gradient: Float[Tensor, "image position width"],
+) -> Float[Tensor, "image feature"]:
+    """z_i g·φ_i: each feature's part of each image's margin. Blame is the fall in its mean."""
+    return (latents * (gradient @ directions.T)).sum(1)
+
+
+def class_readouts(
+    weight: Float[Tensor, "output width"], choices: Int[Tensor, " choice"]
+) -> Float[Tensor, "choice width"]:
+    """Each class's row of a linear head, minus the mean row of its rivals."""
+    rows = weight[choices]
+    return rows - (rows.sum(0) - rows) / max(len(choices) - 1, 1)

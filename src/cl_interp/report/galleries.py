@@ -1,0 +1,82 @@
+"""Rows of images: those that excite a feature, and those that were forgotten."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+from cl_interp.features.stability import STABLE
+from cl_interp.report.page import Gallery, Strip
+from cl_interp.store.context import Context
+
+_HEAT = torch.tensor([255.0, 200.0, 0.0]).view(3, 1, 1)
+
+
+def feature_gallery(
+    context: Context, thumbnails: Tensor, shown: pd.DataFrame, faces: pd.DataFrame
+) -> Gallery:
+    """Each feature's top images and, at an inner site, its heat maps before and after."""
+    strips, mapped = [], False
+    for feature in shown.itertuples():
+        top = faces[faces.feature == feature.feature]
+        images, labels = thumbnails[top.row.tolist()], context.rows(feature.task, "test").labels
+        names = [context.layout.names[label] for label in labels[top.row.tolist()].tolist()]
+        strips.append(
+            Strip(f"Feature {feature.feature}: {feature.fate}", images, names, _note(feature))
+        )
+        grid = context.manifest.sites[feature.site].grid
+        if grid and len(top) and "heat_before" in top and top.heat_before.notna().all():
+            heat = torch.tensor(np.array([list(top.heat_before), list(top.heat_after)])).float()
+            heat, mapped = (heat / heat[0].max().clamp_min(1e-12)).unflatten(2, grid), True
+            for maps, checkpoint in zip(heat, (feature.before, feature.after), strict=True):
+                strips.append(
+                    Strip(
+                        "", _overlay(images, maps), note=f"where it is at checkpoint {checkpoint}"
+                    )
+                )
+    caption = "The test images on which each feature is largest, stable features first."
+    if mapped:
+        caption += " Yellow marks the positions that lie along the feature's old direction, on one scale for both checkpoints."
+    return Gallery(strips, caption)
+
+
+def _note(feature: Any) -> str:
+    parts = [
+        f"Blame {feature.blame:.2f}." if pd.notna(feature.blame) else "",
+        f"Stability {feature.stability:.2f}"
+        + ("." if feature.stability > STABLE else ": another fit does not find it."),
+        f"Turned {feature.drift_angle:.0f}°." if pd.notna(feature.drift_angle) else "",
+        {
+            "hidden": f"Hidden, not lost: the later checkpoint still predicts it (R² {feature.recoverability:.2f}).",
+            "weakened": f"Partly lost: R² fell from {feature.recoverability_before:.2f} to {feature.recoverability:.2f}.",
+            "lost": "Lost: the later checkpoint no longer predicts it.",
+        }.get(feature.information, ""),
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _overlay(
+    images: UInt8[Tensor, "image colour y x"], maps: Float[Tensor, "image row column"]
+) -> UInt8[Tensor, "image 3 y x"]:
+    heat = torch.nn.functional.interpolate(maps[:, None], images.shape[2:]).clamp(0, 1) * 0.85
+    return (0.6 * images.float().mean(1, keepdim=True) * (1 - heat) + _HEAT * heat).byte()
+
+
+def forgotten_gallery(thumbnails: Tensor, confusions: pd.DataFrame) -> Gallery:
+    """For each class, images that went from right to wrong."""
+    strips = []
+    for row in confusions.sort_values("forgotten", ascending=False).to_dict("records"):
+        blamed = ", ".join(map(str, row["features"]))
+        note = (
+            f"{row['forgotten']} of {row['images']} images went from right to wrong; "
+            f"{row['taken_for_count']} are now taken for {row['taken_for']}."
+        ) + (f" Features most to blame: {blamed}." if blamed else "")
+        strips.append(
+            Strip(row["class"], thumbnails[list(row["rows"])], list(row["rows_taken_for"]), note)
+        )
+    return Gallery(
+        strips, "The images whose margin fell most, each above what it is now taken for."
+    )

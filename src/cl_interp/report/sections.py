@@ -1,0 +1,171 @@
+"""The report's own sections, from the finding to how the run was made."""
+
+from functools import cache
+from statistics import fmean
+
+import pandas as pd
+
+from cl_interp.accounts.measuring import PAIR_COLUMNS
+from cl_interp.dictionaries.pair import pairs
+from cl_interp.features.account import CAUSES
+from cl_interp.features.stability import STABLE
+from cl_interp.models.sites import FEATURES
+from cl_interp.report import figures, sentences
+from cl_interp.report.page import Block, Figure, Section, Table
+from cl_interp.report.summary import average_forgetting
+from cl_interp.report.task_section import task_section
+from cl_interp.store.context import Context
+
+_OPEN_TASKS = 4
+_SCENARIOS = {
+    "task": "Task-incremental: a checkpoint chooses among the classes of the image's own task.",
+    "class": "Class-incremental: a checkpoint chooses among all classes that it has seen.",
+    "domain": "Domain-incremental: all tasks share their outputs.",
+}
+
+
+def feature_sections(context: Context) -> list[Section]:
+    """The last of these closes the report; the analyses come before it."""
+    accounts = context.findings["features"].tables["accounts"]
+    # The headline comes from the deepest site that has an account.
+    site = (
+        FEATURES if FEATURES in set(accounts.site) else next(reversed(accounts.site.tolist()), None)
+    )
+    main = accounts[accounts.site == site]
+    sections = [_finding(context, main), _accuracy(context)]
+    if accounts.site.nunique() > 1:
+        sections.append(_depth(accounts))
+    if everything := pairs(context):
+        sections += [_tasks(context, main), _quality(context, len(everything))]
+    return [*sections, _provenance(context)]
+
+
+def _finding(context: Context, main: pd.DataFrame) -> Section:
+    if main.empty:
+        reason = (
+            "No site cuts the network"
+            if context.manifest.pairs
+            else "No two checkpoints are compared"
+        )
+        return Section("Finding", f"{reason}, so there is no account of lost accuracy.")
+    worst, *others = main.sort_values("lost", ascending=False, kind="stable").to_dict("records")
+    others = sorted(others[:4], key=lambda account: account["task"])
+    several = main.task.duplicated().any()
+    causes = main.set_index(
+        main.task.astype(str) + (" → " + main.after.astype(str) if several else "")
+    )
+    figure = Figure(
+        figures.stacked_causes(causes, "task → later checkpoint" if several else "task"),
+        f"The accuracy that each task lost, by cause, at the site {worst['site']}. Bars below zero gave accuracy back. "
+        "Ranges in the text span 95% of resampled test sets under two independent dictionaries.",
+    )
+    blocks = [" ".join(sentences.cautions(worst)), *map(sentences.headline, others)]
+    return Section("Finding", sentences.headline(worst), [*filter(None, blocks), figure])
+
+
+def _accuracy(context: Context) -> Section:
+    accuracy = context.accuracy()
+    finding = (
+        f"The last checkpoint averages {fmean(x or 0 for x in accuracy[-1]):.0%} over all tasks."
+    )
+    if (forgetting := average_forgetting(accuracy)) is not None:
+        finding += (
+            f" Average forgetting is {100 * forgetting:.1f} points: the mean, over old tasks, of a task's "
+            "best accuracy at any earlier checkpoint minus its accuracy at the last."
+        )
+    caption = f"Read down a column to follow one task. {_SCENARIOS[context.layout.scenario]}"
+    return Section("Accuracy", finding, [Figure(figures.accuracy_matrix(accuracy), caption)])
+
+
+def _depth(accounts: pd.DataFrame) -> Section:
+    profile = accounts.groupby("site", sort=False)[["lost", *CAUSES]].mean()
+    # At a site, all that is not the readout's or competition has already happened.
+    arrived = profile.lost - profile.readout - profile.competition
+    steps = arrived.diff().fillna(arrived)
+    steps["the layers after " + profile.index[-1]] = profile.readout.iloc[-1]
+    site = steps.idxmax()
+    where = (
+        site
+        if site not in profile.index
+        else f"{site} or before"
+        if site == profile.index[0]
+        else site
+    )
+    finding = (
+        f"Most forgetting enters at {where}: {sentences.points(steps.max())} of the "
+        f"{sentences.points(steps.sum())} points lost among the old classes, averaged over tasks."
+        if steps.sum() > 0.005
+        else "Among the old classes nothing is lost, so there is nothing to locate."
+    )
+    if 0.005 < steps.sum() > 2 * steps.max():
+        finding = finding.replace(
+            "Most forgetting enters", "Forgetting enters at several depths, and most"
+        )
+    caption = (
+        "The account at each site, from shallow to deep. Green is what the later layers are still to "
+        "do: forgetting enters where green gives way to the other colours."
+    )
+    return Section("Depth", finding, [Figure(figures.stacked_causes(profile, "site"), caption)])
+
+
+def _tasks(context: Context, main: pd.DataFrame) -> Section:
+    worst = main.nlargest(_OPEN_TASKS, "lost") if len(main) else main
+    opened = set(zip(worst.site, worst.before, worst.after, strict=True))
+    thumbnails, everything = cache(context.thumbnails), pairs(context)
+    everything.sort(key=lambda pair: (pair.site, *pair.ends) not in opened)
+    blocks = [
+        task_section(
+            pair, thumbnails(pair.task), bool(opened) and (pair.site, *pair.ends) not in opened
+        )
+        for pair in everything
+    ]
+    return Section("Task by task", "", blocks)
+
+
+def _quality(context: Context, count: int) -> Section:
+    tables = context.findings["features"].tables
+    table = tables["dictionaries"].set_index(PAIR_COLUMNS)[["design", "live", "l0", "fvu"]]
+    finding = f"The {count} dictionaries leave at most {table.fvu.max():.1%} of the variance on test images unexplained"
+    if len(accounts := tables["accounts"].set_index(PAIR_COLUMNS)):
+        table["unexplained (points)"] = 100 * accounts.unexplained
+        table["spread of rotation (points)"] = 100 * accounts.rotation_spread
+        finding += (
+            f", and at most {100 * accounts.unexplained.abs().max():.1f} points of any account"
+        )
+    if len(features := tables["features"]):
+        table["stable"] = (
+            (features.stability > STABLE).groupby([features[x] for x in PAIR_COLUMNS]).mean()
+        )
+    names = {"live": "features", "l0": "active at once", "fvu": "unexplained variance"}
+    shown = table.reset_index().drop(columns="before").rename(columns=names)
+    caption = (
+        "Each dictionary was fitted twice, on disjoint images. TopK is used where the two fits agree "
+        "on it, and otherwise the two signs of independent components. Spread is between the two fits."
+    )
+    formats = dict.fromkeys(shown.columns[5:], ".1f") | {
+        "unexplained variance": ".1%",
+        "stable": ".0%",
+    }
+    return Section("Dictionary quality", finding + ".", [Table(shown, caption, formats)])
+
+
+def _provenance(context: Context) -> Section:
+    manifest, layout = context.manifest, context.layout
+    table = pd.DataFrame(
+        {
+            "task": task,
+            "classes": ", ".join(layout.names[label] for label in layout.classes[task]),
+            "training images": len(context.rows(task, "train")),
+            "test images": len(context.rows(task, "test")),
+            "checkpoint": manifest.checkpoints[task].name,
+            "loading": " ".join(manifest.checkpoints[task].notes),
+        }
+        for task in layout.tasks
+    )
+    blocks: list[Block | str] = [
+        f"Preprocessing: {manifest.preprocessing}",
+        "Accuracies are those of each checkpoint's saved head. A method that predicts in another "
+        "way, as iCaRL and BiC do, may have logged other figures.",
+        Table(table if table.loading.any() else table.drop(columns="loading")),
+    ]
+    return Section("How this was made", "", blocks)
