@@ -45,6 +45,6 @@ def alignment(old_probe: OldProbe, probe: Probe) -> Float[Tensor, "*#batch old_o
 def loss_rise(
     directions: Directions, old_probe: OldProbe, old: Task, probe: Probe, task: Task
 ) -> Float[Tensor, "*#batch"]:
-    """`½ α² δᵀ Σ_A δ`: the rise in the old task's loss, from its optimum, once `task` is learned."""
+    """`½ α² δᵀ Σ_A δ`: how far learning `task` raises the old loss from its optimum."""
     misread = demand(directions, probe, task) @ alignment(old_probe, probe).mT
     return (misread * (old.second_moment @ misread)).sum((-2, -1)) / 2

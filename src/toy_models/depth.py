@@ -1,4 +1,4 @@
-"""Depth couples features: tasks with no feature in common forget each other through shared layers."""
+"""Depth couples features: tasks with none in common forget through the layers that they share."""
 
 from collections.abc import Sequence
 from itertools import product

@@ -1,4 +1,4 @@
-"""The best and worst cases of a one-layer reader, the map between them, and each mechanism alone."""
+"""The best and worst cases of a one-layer reader, the map between them, and each mechanism."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -84,14 +84,14 @@ def forgetting_map(seed: int = 0, same_targets: bool = False) -> Map:
 
 
 def case_episodes(seed: int = 0) -> dict[str, Episode]:
-    """Six features in two dimensions learn the old task and then the new: each of `CASES`, and
-    probes at 45° that stay fixed or are learned."""
+    """The old task and then the new, with three features each in two dimensions: each of `CASES`,
+    and probes at 45° that stay fixed or are learned."""
     start = random_reader(6, 2, seeded(seed), dtype=torch.float64)
     targets = torch.tensor([1.0, -0.8, 0.5, 0.9, -0.6, -1.1], dtype=torch.float64)[:, None]
     old = Task(_density(3, 1.0, 0.3), targets)
 
     def episode(angle: float, overlap: float, learn_probes: bool = False) -> Episode:
-        training = Training(steps=120, rate=0.8, learn_probes=learn_probes)
+        training = Training(steps=100, rate=0.7, learn_probes=learn_probes)
         probes = _probes(torch.tensor(angle, dtype=torch.float64), 2)
         first = learn(replace(start, probes=probes), old, 0, training, every=4)
         new = _asking(first[-1], _density(3, overlap, 0.3), -targets)

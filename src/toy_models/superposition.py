@@ -1,5 +1,6 @@
 """The ReLU-output model of Elhage et al. (2022), trained on one set of features after another."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,9 @@ from toy_models.tasks import sample, seeded
 DENSITIES = (0.5, 0.25, 0.1, 0.03)
 RATIOS = (0.25, 0.5, 1.0, 2.0, 4.0)
 """Each task's features for each dimension."""
-WIDTH, TASKS, SEEDS = 8, 3, 4
+WIDTH, TASKS = 8, 3
+FOLLOWED = 64
+"""How many features are followed at each point of the sweep: small models get more seeds."""
 STEPS, BATCH, RATE = 600, 192, 0.02
 LEAST_IMPORTANCE = 0.3
 """Within a task, importance falls geometrically from 1 to this."""
@@ -91,13 +94,15 @@ def sweep(
     seed: int = 0,
     ratios: Sequence[float] = RATIOS,
     densities: Sequence[float] = DENSITIES,
-    seeds: int = SEEDS,
+    followed: int = FOLLOWED,
     steps: int = STEPS,
 ) -> pd.DataFrame:
     """`first_task`, with a row for each ratio, later checkpoint, density, seed and feature."""
-    density, tables = torch.tensor(densities)[:, None].expand(-1, seeds), []
+    tables = []
     for ratio in progress(ratios, "Training", "sizes"):
         generator, per_task = seeded(seed), round(ratio * WIDTH)
+        seeds = math.ceil(followed / per_task)
+        density = torch.tensor(densities)[:, None].expand(-1, seeds)
         paths = learn_in_turn(per_task, WIDTH, density, generator, steps=steps)
         for after in range(1, TASKS):
             columns = first_task(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +11,9 @@ from cl_interp.errors import InputError
 from toy_models.reader import Reader, cross_entropy, expected_loss, squared_loss
 from toy_models.tasks import Task, sample, seeded
 
-Loss = Literal["squared", "cross-entropy"]
+LOSSES = ("squared", "cross-entropy")
+LONGEST_STEP = 0.2
+"""A bound on steps sized by the loss, which would leap where the gradient nearly vanishes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,8 @@ class Training:
     until: Tensor | float | None = None
     """A loss at which each network stops. Steps are then sized by the loss (Polyak's rule), so that
     networks of any depth learn at one pace and end at one loss."""
-    loss: Loss = "squared"
+    loss: str = "squared"
+    """One of `LOSSES`."""
     learn_probes: bool = False
     weight_decay: float = 0.0
     examples: int = 512
@@ -34,8 +36,8 @@ class Training:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.loss not in get_args(Loss):
-            raise InputError(f"Unknown `loss` {self.loss!r}. Choose from {get_args(Loss)}.")
+        if self.loss not in LOSSES:
+            raise InputError(f"Unknown `loss` {self.loss!r}. Choose from {LOSSES}.")
         if min(self.steps, self.rate, self.examples) <= 0:
             raise InputError("`steps`, `rate` and `examples` must be above 0.")
 
@@ -108,7 +110,7 @@ def _step(
     if training.until is not None:
         slope = torch.stack([g.flatten(loss.ndim).square().sum(-1) for g in gradients]).sum(0)
         fall = torch.minimum(rate * loss, loss - training.until).relu()
-        rate = torch.where(slope > 0, fall / slope, 0)
+        rate = torch.where(slope > 0, torch.minimum(fall / slope, LONGEST_STEP / slope.sqrt()), 0)
     moved = [
         w - rate.view(loss.shape + (1,) * (w.ndim - loss.ndim)) * (g + training.weight_decay * w)
         for w, g in zip(learned, gradients, strict=True)

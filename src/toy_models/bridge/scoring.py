@@ -14,7 +14,7 @@ from toy_models.bridge.toy import Toy
 
 RECOVERED = 0.9
 """The least cosine between a true feature and its match, over both checkpoints' directions; and,
-if it fires in the first task, the least correlation between their values on that task's test set."""
+if it fires in the first task, the least correlation of their values on that task's test set."""
 
 
 @dataclass(frozen=True)

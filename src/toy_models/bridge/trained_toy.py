@@ -10,12 +10,12 @@ from cl_interp.features.fates import changes, fates
 from toy_models.bridge.toy import Toy, as_study
 from toy_models.reader import Reader, random_reader
 from toy_models.tasks import Task, seeded
-from toy_models.training import Loss, Training, learn_in_turn
+from toy_models.training import Training, learn_in_turn
 
 FEATURES, WIDTH, CLASSES, ACTIVE = 120, 48, 20, 4
 
 
-def trained(seed: int = 0, loss: Loss = "squared") -> Toy:
+def trained(seed: int = 0, loss: str = "squared") -> Toy:
     """A two-layer linear network, 120 features in 48 dimensions, with one head for two domains.
 
     A third of the features fire in the first domain alone and a third in the second alone. The

@@ -1,0 +1,1 @@
+"""One module for each command: it runs the experiment and explains the result."""
