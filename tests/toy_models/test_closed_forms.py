@@ -9,7 +9,6 @@ from toy_models.reader import expected_loss, random_reader
 from toy_models.tasks import random_task, seeded
 from toy_models.training import Training, learn
 
-
 SIZES = {
     "seed": st.integers(0, 10**6),
     "features": st.integers(6, 14),

@@ -42,7 +42,7 @@ def trained(seed: int = 0, loss: str = "squared") -> Toy:
 
 def _true_fates(readers: Sequence[Reader], tasks: Sequence[Task]) -> list[str]:
     """The pipeline's rule without noise, on the true directions for latents of unit RMS."""
-    power = torch.stack([task.second_moment.diagonal() for task in tasks]).mean(0)
+    power = torch.stack([task.second_moment.diagonal() for task in tasks]).amax(0)
     directions = torch.stack([reader.directions for reader in readers]) * power.sqrt()[:, None]
     readouts = torch.stack([class_readouts(r.probe(0), torch.arange(CLASSES)) for r in readers])
     judged = fates(changes(directions, readouts[:, tasks[0].weights.argmax(1)]))

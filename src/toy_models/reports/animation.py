@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import plotly.graph_objects as go
 import torch
@@ -110,7 +111,7 @@ def _rings(panels: Sequence[Panel]) -> list[go.Scatter]:
     ]
 
 
-def _controls(moments: Sequence[str]) -> dict[str, list[dict]]:
+def _controls(moments: Sequence[str]) -> dict[str, Any]:
     def pace(milliseconds: int) -> dict:
         frame = {"duration": milliseconds, "redraw": False}
         return {"mode": "immediate", "frame": frame, "transition": {"duration": 0}}

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 import cl_interp
 from cl_interp.features.fates import FATES
 from cl_interp.report import theme
-from cl_interp.report.page import Figure, Section, Table
+from cl_interp.report.page import Block, Figure, Section, Table
 from toy_models import bridge
 from toy_models.bridge.scoring import RECOVERED, Score
 from toy_models.reports.report import Report
@@ -35,18 +35,24 @@ ABOUT = {
     "another, in which some features stand for other classes. Nothing was planted, so the true "
     "fates come from the pipeline's own rule applied to the true directions, and some features "
     "lie close to a threshold.",
+    "entangled": "The trained toy again, under cross-entropy in place of squared loss. That pulls "
+    "the features of one class together, which makes them harder to tell apart.",
 }
 
 
 def report(seed: int, out: Path) -> Report:
     """Run the pipeline on each toy, in a folder of its name, and compare with the truth."""
-    toys = {"planted": bridge.planted(seed), "trained": bridge.trained(seed)}
+    toys = {
+        "planted": bridge.planted(seed),
+        "trained": bridge.trained(seed),
+        "entangled": bridge.trained(seed, "cross-entropy"),
+    }
     scores = {
         name: bridge.score(toy, cl_interp.run(toy.study, out / name)) for name, toy in toys.items()
     }
     headline = " ".join(
-        f"In the {name} toy the pipeline recovered {score.recovered:.0%} of the "
-        f"{len(score.features)} features, and gave {score.right_fate:.0%} the right fate."
+        f"In the {name} toy the pipeline recovered {score.recovered:.1%} of the "
+        f"{len(score.features)} features, and gave {score.right_fate:.1%} the right fate."
         for name, score in scores.items()
     )
     sections = [Section("The result", headline, METHOD), *map(_section, scores, scores.values())]
@@ -71,12 +77,12 @@ def _section(name: str, score: Score) -> Section:
         f"{100 * score.causes.true.sum():.1f} points of accuracy lost, the cause furthest from its "
         f"true share is {gaps.idxmax()}, by {gaps.max():.1f}."
     )
-    blocks = [
+    blocks: list[Block | str] = [
         f"{ABOUT[name]} The pipeline's own report is {name}/report.html.",
         Figure(_fates(features), "Counts of features: those on the diagonal are right.", half=True),
         Figure(
             _causes(score.causes),
-            "The account from the true features, beside that from the dictionary.",
+            "The account from the true features (solid) and from the dictionary (hatched).",
             half=True,
         ),
         _agreement(features, "ratio", "strength, after over before"),
@@ -116,7 +122,7 @@ def _causes(causes: pd.DataFrame) -> go.Figure:
         )
         for name, shape in {"true": "", "found": "/"}.items()
     ]
-    return theme.themed(*bars, x="Cause", y="Accuracy lost (points)")
+    return theme.themed(*bars, x="Cause", y="Accuracy lost (points)", showlegend=False)
 
 
 def _agreement(features: pd.DataFrame, measure: str, label: str) -> Figure:

@@ -141,7 +141,11 @@ def _which(following: pd.DataFrame) -> Section:
         f"Of the half of the features that weigh most in the loss, {high:.0%} were forgotten, and "
         f"of the rest {low:.0%}. The capacity that a feature has left correlates {link:.2f} "
         "with its score.",
-        [Figure(figure, "Each point is a feature of the first task.")],
+        [
+            Figure(figure, "Each point is a feature of the first task."),
+            "The model is trained by Adam, which moves a weight about as far for a small gradient "
+            "as for a large one. That can mute the effect of importance.",
+        ],
     )
 
 
