@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -78,7 +78,7 @@ class Crosscoder:
         kind: str = "relu",
         k: int | None = None,
         threshold: float = 0.0,
-    ) -> Self:
+    ) -> "Crosscoder":
         """A crosscoder with float32 copies of these weights, on the device of `directions`."""
         encoder, bias, directions, offset = (
             weight.detach().to(directions.device, torch.float32, copy=True).contiguous()
@@ -95,7 +95,7 @@ class Crosscoder:
         """The four tensors, by name."""
         return {name: getattr(self, name) for name in WEIGHTS}
 
-    def to(self, device: str | torch.device) -> Self:
+    def to(self, device: str | torch.device) -> "Crosscoder":
         """This crosscoder on another device."""
         moved: dict[str, Any] = {name: w.to(device) for name, w in self.weights.items()}
         return replace(self, **moved)
@@ -124,7 +124,7 @@ class Crosscoder:
         files.write(Path(folder) / files.CROSSCODER, self.weights, settings)
 
     @classmethod
-    def from_pretrained(cls, source: str | PathLike[str], **hub_options: Any) -> Self:
+    def from_pretrained(cls, source: str | PathLike[str], **hub_options: Any) -> "Crosscoder":
         """Load from a folder, or from a Hugging Face repository ("user/name").
 
         `hub_options`, such as `revision` and `token`, go to `huggingface_hub.hf_hub_download`.
