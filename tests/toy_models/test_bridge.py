@@ -21,8 +21,11 @@ def accuracy(toy, checkpoint):
     return float((logits.argmax(1) == labels).double().mean())
 
 
-def test_each_planted_fate_is_clear(toy):
-    before, after = toy.directions.unbind(1)
+@pytest.mark.parametrize("seed", range(3))
+def test_each_planted_fate_is_clear(seed):
+    toy = bridge.planted(seed)
+    rms = torch.stack([task.train.tensors[0].square().mean(0).sqrt() for task in toy.study.tasks])
+    before, after = (toy.directions * rms.amax(0)[:, None, None]).unbind(1)
     table = pd.DataFrame(
         {
             "strength": strength(after) / strength(before),

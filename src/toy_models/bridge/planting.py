@@ -22,7 +22,7 @@ def planted(seed: int = 0) -> Toy:
 
     A faded feature keeps 25–45% of its length. A misaligned one keeps its length and turns to
     another class. An overlapped one has a dimension nearly to itself and stays as it was, while two
-    longer, new features settle beside it. The second task uses the new features and half of the
+    stronger, new features settle beside it. The second task uses the new features and half of the
     kept ones.
     """
     generator = seeded(seed)
@@ -45,8 +45,10 @@ def planted(seed: int = 0) -> Toy:
     own, length, frequency = unread(), uniform(0.8, 1.2), uniform(0.6, 1.4)
     own[victims] = torch.eye(len(victims), own.shape[1])
     own[intruders] = unit(own[beside] + 0.5 * own[intruders])
-    length[intruders], frequency[intruders] = 1.6 * length[beside], frequency[beside]
+    length[intruders], frequency[intruders] = 1.8 * length[beside], frequency[beside]
     uses = (~has["new"], has["new"] | shared)
+    # Strength is measured for a latent of unit RMS, and the second task's features fire more often.
+    length[has["new"]] *= (uses[1].sum() / uses[0].sum()).sqrt()
 
     def directions(label: Tensor, own: Tensor) -> Tensor:
         read = torch.cat([SUPPORT * one_hot(label) * used[:, None] for used in uses], 1)
