@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from math import nan
 from operator import add
+from typing import SupportsFloat
 
 import torch
 from jaxtyping import Float, Int
@@ -95,6 +96,6 @@ def effective_rank(singular_values: Float[Tensor, " value"]) -> float:
     return float(torch.special.entr(singular_values / total).sum().exp()) if total > 0 else 0.0
 
 
-def ratio(numerator: float | Tensor, denominator: float | Tensor) -> float:
+def ratio(numerator: SupportsFloat, denominator: SupportsFloat) -> float:
     """A quotient, or NaN, which tables show as undefined, where the denominator is zero."""
     return float(numerator) / float(denominator) if denominator != 0 else nan

@@ -45,7 +45,7 @@ def never_replayed(context: Context, checkpoint: int, task: int) -> Bool[Tensor,
     return ~torch.stack([context.replayed(i, task) for i in range(task, checkpoint + 1)]).any(0)
 
 
-def require_positive(**settings: float | None) -> None:
+def require_positive(**settings: int | float | None) -> None:
     """Refuse a setting that is zero, negative or NaN."""
     for name, value in settings.items():
         if value is not None and not value > 0:

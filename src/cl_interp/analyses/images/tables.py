@@ -5,7 +5,7 @@ from dataclasses import astuple
 import pandas as pd
 
 from cl_interp.analyses.images.ranking import auc
-from cl_interp.analyses.margins import margins
+from cl_interp.features.blame import margin
 from cl_interp.models.sites import FEATURES
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
@@ -48,7 +48,7 @@ def _outcomes(context: Context, before: int, after: int) -> pd.DataFrame:
             context.layout.choices(task, checkpoint),
         )
         table[f"right_{when}"] = (context.predictions(checkpoint, task) == rows.targets).numpy()
-        table[f"margin_{when}"] = margins(logits, rows.targets, choices).numpy()
+        table[f"margin_{when}"] = margin(logits, rows.targets, choices).numpy()
     table["margin_change"] = table.margin_after - table.margin_before
     table["forgotten"] = table.right_before & ~table.right_after
     return table

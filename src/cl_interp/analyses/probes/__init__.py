@@ -4,29 +4,29 @@ from functools import partial
 
 from cl_interp.analyses.analysis import Analysis
 from cl_interp.analyses.probes.discriminant import discriminant, mean_inflation
+from cl_interp.analyses.probes.gaussians import Memory, Views, remember, repaired_head
 from cl_interp.analyses.probes.logistic import fit_probe
-from cl_interp.analyses.probes.repair import Memory, Pairs, carry, remember, repaired_head
 from cl_interp.analyses.probes.section import draw
-from cl_interp.analyses.probes.tables import compute
+from cl_interp.analyses.probes.tables import compute, repair
 from cl_interp.analyses.samples import require_positive
 
 __all__ = [
     "ANALYSIS",
     "Memory",
-    "Pairs",
+    "Views",
     "analysis",
-    "carry",
     "discriminant",
     "fit_probe",
     "mean_inflation",
     "remember",
+    "repair",
     "repaired_head",
 ]
 
 
 def analysis(c: float = 100.0, memory: int = 2**30) -> Analysis:
-    """The analysis, at every recorded site. `c` is scikit-learn's `C`. Where a checkpoint's training
-    activations would take over `memory` bytes, its probes are fitted on a sample that fits."""
+    """The analysis, at every recorded site. `c` is scikit-learn's `C`. Where a checkpoint's
+    training activations would take over `memory` bytes, its probes are fitted on a sample."""
     require_positive(c=c, memory=memory)
     return Analysis("probes", partial(compute, c=c, memory=memory), draw, (c, memory))
 

@@ -8,11 +8,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cl_interp.analyses.margins import margins
 from cl_interp.analyses.probes import buffer
-from cl_interp.analyses.probes.logistic import NEVER, fit_probe
-from cl_interp.analyses.probes.repair import Memory, Pairs, carry, remember, repaired_head
+from cl_interp.analyses.probes.gaussians import Views, remember, repaired_head
+from cl_interp.analyses.probes.logistic import fit_probe
 from cl_interp.analyses.probes.view import View, affordable, rivals, training_rows
+from cl_interp.features.blame import margin
 from cl_interp.models.readouts import Head
 from cl_interp.models.sites import FEATURES
 from cl_interp.progress import progress
@@ -20,6 +20,7 @@ from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
 
 HEAD_FILE = "repaired_head.safetensors"
+_WIDEST_HISTORY = 2048
 _IMAGE_COLUMNS = ["task", "checkpoint", "id", "right", "margin"]
 
 
@@ -83,42 +84,40 @@ def _probe_logits(view: View, c: float) -> list[Tensor]:
 
 def _images(view: View, task: int, logits: Tensor) -> pd.DataFrame:
     rows = view.context.rows(task, "test")
-    margin = margins(logits, rows.targets, view.context.layout.choices(task, view.checkpoint))
+    margins = margin(logits, rows.targets, view.context.layout.choices(task, view.checkpoint))
     values = (
         task,
         view.checkpoint,
         rows.ids.numpy(),
         view.right(task, logits).numpy(),
-        margin.numpy(),
+        margins.numpy(),
     )
     return pd.DataFrame(dict(zip(_IMAGE_COLUMNS, values, strict=True)))
 
 
-def repair(context: Context, memory: int = 2**30) -> Head:
+def repair(context: Context, memory: int = 2**30, history: int = 4) -> Head:
     """A new head for the last checkpoint, with a row for each of its outputs.
 
-    It goes through the tasks as a learner would have: at each boundary it reads that task's
-    training rows and the replayed ones, at the checkpoints on either side, and nothing else.
+    It goes through the tasks as a learner would have. When a task ends, it reads that task's
+    training rows and the rows that it replayed, at that checkpoint and up to `history` before it.
     """
     layout, last = context.layout, context.layout.tasks[-1]
-    outputs = context.logits(last, last, "test").shape[1]
+    width = context.manifest.sites[FEATURES].width
+    history = max(1, min(history, _WIDEST_HISTORY // width))
+    shared = 4 * sum(map(len, layout.classes)) * width**2 > memory // 3
 
-    def read(checkpoint: int, masks: dict[int, Tensor]) -> Tensor:
-        return torch.cat(
-            [training_rows(context, checkpoint, j, FEATURES, m) for j, m in masks.items()]
-        )
+    def views(now: int, masks: dict[int, Tensor]) -> Views:
+        features = [
+            torch.cat([training_rows(context, i, j, FEATURES, mask) for j, mask in masks.items()])
+            for i in range(max(0, now - history), now + 1)
+        ]
+        targets = [context.rows(task, "train").targets[mask] for task, mask in masks.items()]
+        return Views(features, torch.cat(targets))
 
-    def targets(masks: dict[int, Tensor]) -> Tensor:
-        chosen = [context.rows(task, "train").targets[mask] for task, mask in masks.items()]
-        return torch.cat(chosen).to(context.device)
-
-    kept: Memory | None = None
-    for now in layout.tasks:
-        current = {now: affordable(context, now, FEATURES, memory)}
-        if kept is not None:
-            old = {task: context.replayed(now, task) for task in range(now)}
-            pairs = (Pairs(read(now - 1, x), read(now, x), targets(x)) for x in (current, old))
-            kept = carry(kept, *pairs)
-        kept = remember(kept, read(now, current), targets(current), outputs)
-    head = repaired_head(kept)
-    return Head(head.weight.float(), head.bias.float())
+    kept = remember(None, views(0, {0: affordable(context, 0, FEATURES, memory)}), shared=shared)
+    for now in progress(layout.tasks[1:], "Repairing the head", "tasks"):
+        current = views(now, {now: affordable(context, now, FEATURES, memory)})
+        replayed = views(now, {task: context.replayed(now, task) for task in range(now)})
+        kept = remember(kept, current, replayed, shared)
+    heads = [layout.choices(tasks[0], last) for tasks in rivals(layout, last)]
+    return repaired_head(kept, context.logits(last, last, "train").shape[1], heads, context.seed)

@@ -1,0 +1,72 @@
+"""The exponents of sampled test images at each checkpoint. Each batch of them is kept as it ends."""
+
+from functools import cache, lru_cache, partial
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from cl_interp.analyses.ftle.exponents import ftle
+from cl_interp.analyses.ftle.units import dead_units, feature_rank
+from cl_interp.analyses.samples import sampled_test_rows
+from cl_interp.progress import progress
+from cl_interp.store.context import Context
+from cl_interp.store.findings import Findings
+
+_KEPT_EVERY = 256
+
+
+def compute(
+    context: Context, site: str, images: int, tolerance: float, every_task: bool
+) -> Findings:
+    """The tables `images` and `checkpoints`."""
+    tasks, pairs = context.layout.tasks, context.manifest.pairs
+    cells = [
+        (checkpoint, task)
+        for checkpoint in tasks
+        for task in range(checkpoint + 1)
+        if every_task or task in (0, checkpoint) or (task, checkpoint) in pairs
+    ]
+    sample = cache(lambda task: sampled_test_rows(context, task, images))
+    network_of = lru_cache(maxsize=1)(context.network)
+
+    def exponents(checkpoint: int, task: int, rows: Tensor) -> dict[str, Tensor]:
+        network = network_of(checkpoint)
+        inputs = network.placed(context.inputs(task, "test", rows.tolist()))
+        # Two graphs of the whole network are held, where a plain pass holds one layer.
+        batch_size = max(2, network.batch_size // 4)
+        found = ftle(network.upto(site), inputs, tolerance=tolerance, batch_size=batch_size)
+        return {"ids": context.rows(task, "test").ids[rows], **vars(found)}
+
+    parts = []
+    total = sum(len(sample(task)) for _, task in cells)
+    with progress(None, "Finding Lyapunov exponents", "images", total) as bar:
+        for checkpoint, task in cells:
+            test = context.rows(task, "test")
+            right = context.predictions(checkpoint, task) == test.targets
+            for rows in sample(task).split(_KEPT_EVERY):
+                key = "ftle", checkpoint, task, site, tolerance, rows
+                found = context.cached(key, partial(exponents, checkpoint, task, rows))
+                columns = {
+                    "id": found["ids"],
+                    "label": test.labels[rows],
+                    "ftle": found["values"],
+                    "converged": found["converged"],
+                    "right": right[rows],
+                }
+                values = {name: column.numpy() for name, column in columns.items()}
+                parts.append(
+                    pd.DataFrame({"site": site, "checkpoint": checkpoint, "task": task} | values)
+                )
+                bar.update(len(rows))
+    return Findings({"images": pd.concat(parts, ignore_index=True), "checkpoints": _units(context)})
+
+
+def _units(context: Context) -> pd.DataFrame:
+    """The head's input at each checkpoint, on the test images of the task just learned."""
+    rows = []
+    for task in context.layout.tasks:
+        h = context.activations(task, task, "test")
+        dead = float(dead_units(h).double().mean()) if len(h) > 1 else torch.nan
+        rows.append((task, h.shape[1], feature_rank(h), dead))
+    return pd.DataFrame(rows, columns=["checkpoint", "width", "effective_rank", "dead"])
