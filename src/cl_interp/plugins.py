@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import pkgutil
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from cl_interp.errors import InputError, suggest
+
+_STDLIB = sysconfig.get_path("stdlib")
 
 
 def load_object(reference: str, relative_to: Path) -> Any:
@@ -26,11 +29,17 @@ def load_object(reference: str, relative_to: Path) -> Any:
 def imported(reference: str, relative_to: Path) -> Iterator[Any]:
     """As `load_object`. Within the block, the object's code can go on importing its siblings."""
     where, name = _split(reference)
-    file = source_file(reference, relative_to) if where.endswith(".py") else None
-    folders = [_package_root(file), file.parent, relative_to] if file else [relative_to]
+    file, by_path = source_file(reference, relative_to), where.endswith(".py")
+    if by_path:
+        folders = [_package_root(file), file.parent, relative_to]
+    elif file.is_absolute() and not file.is_relative_to(_STDLIB) and "-packages" not in str(file):
+        # A module that is installed for editing is read afresh too.
+        folders = [relative_to, file.parents[where.count(".") + (file.stem == "__init__")]]
+    else:
+        folders = [relative_to]
     with _importing_from(folders):
         with blaming(f"Importing {where}"):
-            module = _run(file) if file else importlib.import_module(where)
+            module = _run(file) if by_path else importlib.import_module(where)
         try:
             found = reduce(getattr, name.split("."), module)
         except AttributeError:
@@ -130,7 +139,13 @@ class _Finder:
         return str(Path(spec.origin or "").parents[depth]) not in self.usual
 
 
-_NEVER_SHADOWED = sys.stdlib_module_names | {"__main__", "cl_interp", "crosscoders", "torch"}
+_NEVER_SHADOWED = sys.stdlib_module_names | {
+    "__main__",
+    "cl_interp",
+    "crosscoders",
+    "torch",
+    "torchvision",
+}
 _own: set[str] = set()
 """The top-level modules that the latest plugin imported from beside itself."""
 

@@ -1,6 +1,8 @@
 import os
 import py_compile
 import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 
 import pytest
 
@@ -61,6 +63,16 @@ def test_a_folder_of_data_does_not_hide_a_library(tmp_path):
     (tmp_path / "datasets").mkdir()
     write(tmp_path / "my nets.py", "import datasets")
     assert load_object("my nets.py:datasets", tmp_path) is datasets
+
+
+def test_a_module_that_the_user_imported_before_an_edit(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "library")
+    write(tmp_path / "library/editable.py", "x = 1")
+    monkeypatch.setitem(sys.modules, "editable", theirs := ModuleType("editable"))
+    theirs.__spec__ = ModuleSpec("editable", None, origin=str(tmp_path / "library/editable.py"))
+    theirs.x = 0
+    assert load_object("editable:x", tmp_path) == 1
+    assert sys.modules["editable"] is theirs
 
 
 def test_an_installed_module(tmp_path):

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.contents import read_json
-from cl_interp.checkpoints.names import splits
+from cl_interp.checkpoints.names import listing, splits
 from cl_interp.errors import InputError
 from cl_interp.plugins import blaming
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
 
 
 def is_adapter(path: Path) -> bool:
@@ -55,21 +57,47 @@ def require(library: str) -> None:
 
 def build(name: str, args: dict[str, Any], pretrained: bool) -> nn.Module:
     """An image classifier in float32. `args` override its configuration."""
+    if pretrained:
+        return _from_pretrained(name, args)[0]
+    with _building(name, args) as (classifier, config):
+        return classifier.from_config(config, **_OPTIONS)
+
+
+def load_folder(folder: Path, args: dict[str, Any]) -> Loaded:
+    """A whole model. transformers loads it, since it may fuse or split tensors as it saves."""
+    model, report = _from_pretrained(str(folder), args)
+    unfilled = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if unfilled:
+        raise InputError(
+            f"{len(unfilled)} tensor(s) are missing or of another shape than {CONFIG} and `args` "
+            f"give: {listing(sorted(unfilled))}. Save the classifier whole, and check `args`."
+        )
+    ignored = sorted(report["unexpected_keys"])
+    return Loaded(
+        model, (f"Ignored {len(ignored)} tensor(s): {listing(ignored)}.",) if ignored else ()
+    )
+
+
+def _from_pretrained(name: str, args: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    with _building(name, args) as (classifier, config):
+        return classifier.from_pretrained(
+            name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **_OPTIONS
+        )
+
+
+@contextmanager
+def _building(name: str, args: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """The class that builds classifiers, and the configuration of `name`."""
     require("transformers")
     from transformers import AutoConfig, AutoModelForImageClassification
 
-    options = {"trust_remote_code": False, "dtype": torch.float32}
     with blaming(f"Building {name}"), _quiet():
         config, unknown = AutoConfig.from_pretrained(
             config_file(name).parent, trust_remote_code=False, return_unused_kwargs=True, **args
         )
         if unknown := sorted(set(unknown) & set(args) - {"num_labels"}):
             raise InputError(f"`args` has {unknown[0]!r}, which is not a setting of {name}.")
-        if not pretrained:
-            return AutoModelForImageClassification.from_config(config, **options)
-        return AutoModelForImageClassification.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=True, **options
-        )
+        yield AutoModelForImageClassification, config
 
 
 def current_names(model: nn.Module) -> dict[str, str]:

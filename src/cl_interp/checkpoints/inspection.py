@@ -48,13 +48,15 @@ def _inventory(contents: Contents) -> Iterator[str]:
     for part, tensors in list(parts.items())[:_SHOWN]:
         largest = max(tensors, key=lambda name: tensors[name].numel())
         name, shape = largest.removeprefix(f"{part}."), _shape(tensors[largest])
-        yield f"  {part}: " + (shape if name == part else f"{_size(tensors)}; {name} is {shape}")
+        yield f"  {part}: " + (
+            shape if name == part else f"{_size(tensors)}; {name:.60} is {shape}"
+        )
     if len(parts) > _SHOWN:
         yield f"  and {len(parts) - _SHOWN} more parts"
     settings = [
         f"{name} = {value!r:.60}"
         for name, value in contents.values.items()
-        if isinstance(value, str | int | float) and not name.startswith(("optimizer", "sched"))
+        if isinstance(value, str | int | float) and name.count(".") < 2 and "sched" not in name
     ]
     for start in range(0, min(len(settings), _SHOWN), 4):
         yield f"  {', '.join(settings[start : start + 4])}"
@@ -101,7 +103,8 @@ def _parts(contents: Contents) -> dict[str, dict[str, Tensor]]:
 
 def _size(tensors: Mapping[str, Tensor]) -> str:
     values = sum(tensor.numel() for tensor in tensors.values())
-    return f"{len(tensors)} tensor{'s' * (len(tensors) != 1)}, {values:,} values"
+    counts = {"tensor": len(tensors), "value": values}
+    return ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
 
 
 def _shape(tensor: Tensor) -> str:

@@ -53,7 +53,8 @@ def summarise(names: Iterable[str], apart_from: Iterable[str] = (), limit: int =
     groups = defaultdict(list)
     for name in names:
         groups[next((p for p, _ in splits(name) if p not in shared), name)].append(name)
-    return listing([f"{p}* ({len(g)})" if len(g) > 1 else g[0] for p, g in groups.items()], limit)
+    shown = [f"{p}* ({len(g)})" if len(g) > 1 else f"{g[0]:.80}" for p, g in groups.items()]
+    return listing(shown, limit)
 
 
 def listing(names: Collection[str], limit: int = 5) -> str:

@@ -1,7 +1,7 @@
 """A checkpoint on disk."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,14 +64,14 @@ class SavedCheckpoint(Checkpoint):
             with random_state_kept():
                 if hugging_face.is_adapter(self.path):
                     return self._load_adapter(contents)
+                if self.architecture.kind == "hf" and hugging_face.is_whole_model(self.path):
+                    return hugging_face.load_folder(self.path, self.architecture.args)
                 return self._load_weights(contents, score)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
 
     def _load_weights(self, contents: Contents, score: Callable[[nn.Module], float]) -> Loaded:
         architecture = self.architecture
-        if architecture.kind == "hf" and hugging_face.is_whole_model(self.path):
-            architecture = replace(architecture, name=str(self.path))
 
         def fitted(seed: int) -> Fitted:
             build = partial(architecture.build, self.task, seed)

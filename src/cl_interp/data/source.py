@@ -2,12 +2,12 @@
 
 import glob
 import os
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cl_interp.data.folders import TEST_SPLITS, TRAIN_SPLITS, files_in, image_folders
-from cl_interp.data.randomness import random_state_kept
 from cl_interp.errors import InputError, suggest
 from cl_interp.keys import key_of
 
@@ -61,20 +61,19 @@ def open_source(source: str, folder: Path, config: str | None, domains: bool) ->
     """Open `source`. With `domains`, image folders have a level of domains above the classes."""
     path = folder / Path(source).expanduser()
     local = path.exists()
-    if not local and (
-        source.startswith((".", "/", "~")) or (path.parent != folder and path.parent.is_dir())
-    ):
+    in_a_folder = path.parent != folder and path.parent.is_dir()
+    if not local and (in_a_folder or source.startswith((".", "/", "~")) or Path(source).exists()):
         raise InputError(f"The `source` {path} does not exist. Paths are relative to this file.")
     try:
-        with random_state_kept():
-            splits = _local(path, config, domains) if local else _from_hub(source, config)
+        splits = _local(path, config, domains) if local else _from_hub(source, config)
     except InputError:
         raise
     except Exception as error:
         cause = error.__cause__ or error
+        reason = textwrap.shorten(f"{type(cause).__name__}: {cause}", 180)
         what = path if local else f"{source!r} is no folder here ({path}), and as a hub name it"
         raise InputError(
-            f"The `source` {what} cannot be read ({type(cause).__name__}: {cause!s:.300}). Give "
+            f"The `source` {what} cannot be read ({reason}). Give "
             "a hub name, a folder of parquet files, or a folder with a subfolder for each class."
         ) from error
     return Source(source, {str(name): split for name, split in splits.items()})

@@ -1,6 +1,7 @@
 """Examples that are rows of a `datasets` table, which stays on disk."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from cl_interp.data.images import UNREADABLE, decode, encoded
 from cl_interp.data.preprocessing import Preprocessing
 from cl_interp.errors import InputError
 from cl_interp.keys import key_of
+
+_BLOCK = 32
 
 
 class TableExamples(Examples):
@@ -34,15 +37,7 @@ class TableExamples(Examples):
     def read(self, rows: Sequence[int]) -> Batch:
         """Decode and preprocess the examples at these positions."""
         steps, ids = self.preprocessing, self.ids[list(rows)].tolist()
-        if (channels := steps.channels) is None:
-            batch = self._arrays(ids)
-        else:
-            images = self._each(ids, lambda cell: steps.pixels(decode(encoded(cell), channels)))
-            self._require_one_shape([image.shape[:2] for image in images], "Set `size` in [data].")
-            stacked = np.empty((len(images), channels, *images[0].shape[:2]), np.float32)
-            for slot, image in zip(stacked, images, strict=True):
-                slot[:] = image.transpose(2, 0, 1)
-            batch = torch.from_numpy(stacked)
+        batch = self._arrays(ids) if steps.channels is None else self._images(ids, steps.channels)
         return Batch(steps.finish(batch, ids), self.labels[list(rows)])
 
     def key(self, rows: Sequence[int]) -> str | None:
@@ -63,6 +58,25 @@ class TableExamples(Examples):
             return super().colours(inputs)
         return self.preprocessing.colours(inputs)
 
+    def _images(self, ids: list[int], channels: int) -> Tensor:
+        def pixels(cell: Any) -> np.ndarray:
+            return self.preprocessing.pixels(decode(encoded(cell), channels))
+
+        size = self._each(ids[:1], pixels)[0].shape[:2]
+        batch = torch.empty(len(ids), channels, *size, dtype=torch.float32)
+
+        def fill(start: int) -> None:
+            images = self._each(ids[start : start + _BLOCK], pixels)
+            self._require_one_shape([size, *(x.shape[:2] for x in images)], "Set `size` in [data].")
+            for slot, image in zip(batch.numpy()[start:], images, strict=False):
+                slot[:] = image.transpose(2, 0, 1)
+
+        # Decoding and resizing release the GIL; on tiny images, handing it over costs more.
+        is_tiny = max(len(self._each(ids[:1], encoded)[0]), batch[0].numel()) < 2**14
+        with ThreadPoolExecutor(1 if is_tiny else torch.get_num_threads()) as pool:
+            list(pool.map(fill, range(0, len(ids), _BLOCK)))
+        return batch
+
     def _arrays(self, ids: list[int]) -> Tensor:
         arrays = self._each(ids, lambda cell: np.array(cell, np.float32))
         self._require_one_shape([array.shape for array in arrays], "Pad them to one length.")
@@ -70,7 +84,7 @@ class TableExamples(Examples):
 
     def _each(self, ids: list[int], convert: Callable[[Any], Any]) -> list[Any]:
         results = []
-        for row, cell in zip(ids, self.table.fast_gather(ids).column(0).to_pylist(), strict=True):
+        for row, cell in zip(ids, self._cells(ids), strict=True):
             try:
                 results.append(convert(cell))
             except (*UNREADABLE, TypeError) as error:
@@ -80,6 +94,11 @@ class TableExamples(Examples):
                     f"{error}. Replace or remove it."
                 ) from error
         return results
+
+    def _cells(self, ids: list[int]) -> Iterator[Any]:
+        """A block at a time, since a cell may be a file of megabytes."""
+        for start in range(0, len(ids), _BLOCK):
+            yield from self.table.fast_gather(ids[start : start + _BLOCK]).column(0).to_pylist()
 
     def _require_one_shape(self, shapes: list[tuple[int, ...]], remedy: str) -> None:
         if len(found := sorted(set(shapes))) > 1:

@@ -9,6 +9,7 @@ from cl_interp.checkpoints.architecture import Architecture
 from cl_interp.checkpoints.saved import SavedCheckpoint
 from cl_interp.checkpoints.series import find_checkpoint, find_series
 from cl_interp.data.columns import Columns
+from cl_interp.data.randomness import random_state_kept
 from cl_interp.data.source import open_source
 from cl_interp.errors import InputError
 from cl_interp.plugins import load_object
@@ -25,7 +26,8 @@ def read_study(path: Path | str) -> Study:
     """The study that a TOML file describes. Paths in it are relative to the file."""
     file = Path(path).expanduser()
     try:
-        return _build(parse(file), file.absolute().parent)
+        with random_state_kept():
+            return _build(parse(file), file.absolute().parent)
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
 

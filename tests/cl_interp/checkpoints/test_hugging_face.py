@@ -72,6 +72,16 @@ def test_folders_need_no_model_table(tmp_path, digits, base, shard):
     assert_loads(tmp_path, digits, models, data={"mean": 0.5, "std": 0.5})
 
 
+def test_a_folder_that_lacks_a_tensor_is_refused(tmp_path, digits, base):
+    for task in range(2):
+        tuned(base, 4).save_pretrained(folder := tmp_path / f"task{task}")
+        weights = load_file(folder / "model.safetensors")
+        kept = {name: x.clone() for name, x in weights.items() if name != "vit.layernorm.bias"}
+        save_file(kept, folder / "model.safetensors")
+    with pytest.raises(InputError, match=r"task0.*missing.*vit\.layernorm\.bias"):
+        assert_loads(tmp_path, digits, [None], {"hf": "base"})
+
+
 def test_state_dicts_load_under_the_names_of_memory_and_of_disk(tmp_path, digits, base):
     models = [tuned(base, 2), tuned(base, 4)]
     torch.save({"model": models[0].state_dict()}, tmp_path / "task0.pt")
