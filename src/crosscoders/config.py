@@ -8,6 +8,7 @@ from typing import Any
 from crosscoders.errors import ConfigError
 
 KINDS = ("topk", "batchtopk", "relu")
+INITS = ("rows", "axes")
 PRECISIONS = ("float32", "bfloat16")
 
 
@@ -33,18 +34,24 @@ class Config:
     batch_size: int | None = None
     """Rows a step, over all processes."""
 
-    learning_rate: float | None = None
+    learning_rate: float | int | None = None
     """The peak length of one step of a latent's unit-length direction."""
 
-    l1: float | None = None
-    """Weight of the L1 penalty, where the median row has length 1. For relu, the default is
-    steered so that `k` latents are active on average."""
+    l1: float | int | None = None
+    """Weight of the penalty on latents, where the median row has length 1. For relu it is an L1
+    penalty, by default steered so that `k` latents are active on average. For the other kinds it
+    acts on weak activations only, and fades with the learning rate; 0 turns it off."""
+
+    init: str | None = None
+    """The first directions: "rows" of the data, or its leading "axes". Default: axes where the
+    data has so few dimensions that `k` of them explain most of it."""
 
     revive: bool = True
-    """Whether to restart dead latents on badly explained rows."""
+    """Whether to raise the bias of a latent that has (nearly) stopped firing."""
 
-    held_out: float = 0.1
-    """Share of the rows (4,096 at most) kept out of training to measure the error on."""
+    held_out: float | int | None = None
+    """Share of the rows (4,096 at most) kept out of training to measure the error on. Default: 0.1,
+    or 0 if `steps` is given. With none held out, the error is measured on training rows."""
 
     seed: int = 0
     """Sets the first weights, the held-out rows and the order of the batches."""
@@ -60,8 +67,9 @@ class Config:
 
     def __post_init__(self) -> None:
         check_kind(self.kind)
-        if self.precision not in (None, *PRECISIONS):
-            raise ConfigError(f"Unknown precision {self.precision!r}: choose from {PRECISIONS}.")
+        for name, choices in (("init", INITS), ("precision", PRECISIONS)):
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ConfigError(f"Unknown {name} {value!r}: choose from {choices}.")
         for name in ("latents", "k", "steps", "max_steps", "batch_size", "buffer_bytes"):
             self._check(name, Integral, 1, math.inf, "a whole number, 1 or more")
         self._check("seed", Integral, 0, 2**63, "a whole number, 0 or more")
@@ -92,9 +100,42 @@ def check_k(k: Any, latents: Any) -> None:
         )
 
 
-def with_defaults(config: Config, rows: int, width: int) -> Config:
-    """`config` with its sizes filled in, for so many training rows of this width."""
+@dataclass(frozen=True)
+class Recipe:
+    """What a training step needs to know, with nothing left to choose."""
+
+    kind: str
+    k: int
+    learning_rate: float
+    l1: float | None
+    """`None` is the steered penalty of a relu dictionary."""
+
+    revive: bool
+    window: float
+    """Steps over which a latent's firing frequency is averaged."""
+
+
+def sizes(config: Config, rows: int, width: int) -> tuple[int, int, int]:
+    """(latents, k, batch size) for so many training rows of this width."""
     latents = config.latents or max(min(8 * width, rows // 16), 4, 2 * (config.k or 0))
     k = config.k or max(1, min(32, width // 2, round(math.sqrt(latents) / 2)))
-    batch_size = config.batch_size or min(rows, 256 if latents <= 1024 else 1024)
-    return replace(config, latents=latents, k=k, batch_size=batch_size)
+    batch_size = config.batch_size or min(rows, 256 if latents <= 512 else 1024)
+    return int(latents), int(k), int(batch_size)
+
+
+def recipe_for(config: Config, latents: int, k: int, batch_size: int, init: str) -> Recipe:
+    """Fill in the rates: a longer run takes shorter steps, and waits longer for a rare latent."""
+    steps = config.steps or 800
+    learning_rate = config.learning_rate or 0.15 * min(1, 300 / steps) ** (1 / 3)
+    l1 = config.l1
+    if l1 is None and config.kind != "relu":
+        l1 = 0.04 if init == "rows" else 0.0
+    window = min(50 * latents / (k * batch_size), steps / 10)
+    return Recipe(
+        kind=config.kind,
+        k=k,
+        learning_rate=float(learning_rate),
+        l1=None if l1 is None else float(l1),
+        revive=config.revive,
+        window=float(max(window, 5)),
+    )

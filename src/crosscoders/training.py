@@ -1,27 +1,41 @@
-"""The training loop."""
+"""Training one dictionary, or many at once."""
 
+import os
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import distributed
+from tqdm import tqdm
 
-from crosscoders.activations import Activations, checked
-from crosscoders.config import Config, with_defaults
-from crosscoders.errors import DataError
+from crosscoders.activations import Activations
+from crosscoders.config import Config
+from crosscoders.errors import ConfigError
+from crosscoders.fit import Fit, training_device
 from crosscoders.model import Crosscoder
+
+AT_ONCE = 16
+"""How many fits share a GPU."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """What a callback is told."""
+    """What a callback is told, every 50 steps and after the last."""
 
     step: int
+
     metrics: dict[str, float]
+    """`fvu`, `l0` and `dead` on the held-out rows, and the `learning_rate`."""
+
+    crosscoder: Callable[[], Crosscoder]
+    """Returns a copy of the dictionary as it is at the time of the call."""
 
 
-@torch.enable_grad()
+@torch.no_grad()
 def train(
     activations: Activations,
     config: Config | None = None,
@@ -30,62 +44,91 @@ def train(
     progress: bool = False,
     callback: Callable[[Report], object] | None = None,
     resume: str | PathLike[str] | None = None,
+    save_every: float | int = 30,
+    data_parallel: bool = False,
 ) -> Crosscoder:
-    """Fit a crosscoder."""
-    if resume is not None:
-        raise NotImplementedError("Resuming is not built yet.")
-    x = checked(activations if isinstance(activations, Tensor) else torch.cat(list(activations)))
-    if len(x) < 2:
-        raise DataError("Training needs at least 2 rows.")
-    c = with_defaults(config or Config(), len(x), x.shape[2])
-    latents, k = (len(start.bias) if start else c.latents), c.k
-    random = torch.Generator().manual_seed(c.seed)
-    mean = x.float().mean(0)
-    scale = (x - mean).square().sum(2).mean(0).mul(x.shape[1]).sqrt().clamp_min(1e-12)[:, None]
-    rows = ((x - mean) / scale).flatten(1)
-    picks = rows[torch.randint(len(x), (2, latents), generator=random)]
-    decoder = torch.nn.functional.normalize(picks[0] + 0.5 * picks[1])
-    encoder, bias, offset = decoder / k, torch.zeros(latents), torch.zeros(rows.shape[1])
-    if start:
-        decoder = (start.directions / scale).flatten(1)
-        length = decoder.norm(dim=1, keepdim=True).clamp_min(1e-12)
-        decoder, encoder = decoder / length, (start.encoder * scale).flatten(1) * length
-        bias = (start.bias + (start.encoder * mean).sum((1, 2))) * length[:, 0]
-        offset = ((start.offset - mean) / scale).flatten()
-    weights = [w.requires_grad_() for w in (encoder, bias, decoder, offset)]
-    optimizer, steps = torch.optim.Adam(weights, fused=True), c.steps or 400
-    for step in range(steps):
-        rate = (c.learning_rate or 0.1) / rows.shape[1] ** 0.5
-        optimizer.param_groups[0]["lr"] = rate * min(1, 2 * (1 - step / steps))
-        batch = rows[torch.randint(len(x), (c.batch_size,), generator=random)]
-        z = (batch @ encoder.T + bias).relu()
-        if c.kind != "relu":
-            z = z * (z >= z.detach().topk(k).values[:, -1:])
-        error = (z @ decoder + offset - batch).square().sum(1).mean()
-        l1 = c.l1 if c.l1 is not None else 0.1 if c.kind == "relu" else 0.0
-        optimizer.zero_grad()
-        (error / 2 + l1 * z.sum(1).mean()).backward()
-        optimizer.step()
-        decoder.data = torch.nn.functional.normalize(decoder.data)
-    encoder = encoder.view(-1, *mean.shape) / scale
-    return Crosscoder.from_tensors(
-        encoder,
-        bias - (encoder * mean).sum((1, 2)),
-        decoder.view(-1, *mean.shape) * scale,
-        offset.view(mean.shape) * scale + mean,
-        "relu" if c.kind == "relu" else "topk",
-        k,
-    )
+    """Fit a crosscoder to a (samples, checkpoints, width) tensor, or an iterable of such batches.
+
+    Args:
+        start: Weights to begin from. The kind is still that of `config`.
+        progress: Whether to show a progress bar.
+        callback: Called with a `Report` as training goes on.
+        resume: A folder for the training state. The same call made again goes on from there.
+        save_every: Seconds between saves into `resume`.
+        data_parallel: Whether to share each batch among the processes of `torchrun`. All of them
+            make the same call and get the same result; only the first reports and saves.
+    """
+    config = config or Config()
+    if data_parallel:
+        _join_processes(training_device(config, data_parallel))
+    fit = Fit(activations, config, start, None if resume is None else Path(resume), data_parallel)
+    first = not data_parallel or distributed.get_rank() == 0
+    schedule, saved = fit.schedule, time.monotonic()
+    with tqdm(
+        desc="Training", unit="step", initial=schedule.step, disable=not (progress and first)
+    ) as bar:
+        while not fit.done:
+            fit.advance()
+            metrics = fit.check(wanted=progress or callback is not None or data_parallel)
+            bar.total = None if schedule.open else schedule.end
+            bar.set_postfix(metrics, refresh=False)
+            bar.update(schedule.step - bar.n)
+            if first and not fit.done and time.monotonic() - saved >= save_every:
+                fit.save()
+                saved = time.monotonic()
+            if first and callback is not None:
+                metrics["learning_rate"] = fit.recipe.learning_rate * schedule.pace
+                callback(Report(schedule.step, metrics, fit.crosscoder))
+    coder = fit.result()
+    if first:
+        fit.save()
+    return coder
 
 
+@torch.no_grad()
 def train_many(
-    activations: Sequence[Tensor],
+    activations: Sequence[Activations],
     config: Config | Sequence[Config] | None = None,
     *,
     start: Sequence[Crosscoder | None] | None = None,
     progress: bool = False,
 ) -> list[Crosscoder]:
-    """Fit one crosscoder for each tensor."""
-    configs = config if isinstance(config, Sequence) else [config] * len(activations)
-    starts = start or [None] * len(activations)
-    return [train(x, c, start=s) for x, c, s in zip(activations, configs, starts, strict=True)]
+    """Fit one crosscoder to each of `activations`, with the results that `train` would give.
+
+    Their shapes and settings may differ. On a GPU, where one small fit leaves most of the chip
+    idle, they run side by side; on a CPU, one after another.
+    """
+    configs = _one_each("config", config or Config(), len(activations))
+    jobs = [*zip(activations, configs, _one_each("start", start, len(activations)), strict=True)]
+    at_once = AT_ONCE if all(training_device(c).type == "cuda" for c in configs) else 1
+    coders = []
+    with tqdm(desc="Training", unit="fit", total=len(jobs), disable=not progress) as bar:
+        for first in range(0, len(jobs), at_once):
+            fits = [Fit(*job) for job in jobs[first : first + at_once]]
+            while running := [fit for fit in fits if not fit.done]:
+                for fit in running:
+                    fit.advance()
+                for fit in running:
+                    fit.check()
+            coders += [fit.result() for fit in fits]
+            bar.update(len(fits))
+    return coders
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    values = value if isinstance(value, Sequence) else [value] * count
+    if len(values) != count:
+        raise ConfigError(f"`{name}` has {len(values)} entries for {count} sets of activations.")
+    return values
+
+
+def _join_processes(device: torch.device) -> None:
+    if distributed.is_initialized():
+        return
+    if "RANK" not in os.environ:
+        raise ConfigError(
+            "`data_parallel` needs several processes: start the script with torchrun."
+        )
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")

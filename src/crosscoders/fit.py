@@ -1,0 +1,216 @@
+"""One dictionary in training: its data, weights and schedule, advanced from check to check."""
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, distributed
+
+from crosscoders import files
+from crosscoders.activations import BLOCK_ELEMENTS, check_shape, is_finite
+from crosscoders.batches import open_rows
+from crosscoders.config import Config, recipe_for, sizes
+from crosscoders.errors import ConfigError, DivergedError, FormatError
+from crosscoders.initial import initial_state
+from crosscoders.model import Crosscoder
+from crosscoders.scaling import fit_scaling, row_weights
+from crosscoders.schedule import Schedule
+from crosscoders.state import State
+from crosscoders.steps import make_step
+from crosscoders.steps.graph import Graphed
+
+DIVERGED = 4.0
+"""A fit has diverged if it ends with this many times the error of predicting the mean."""
+
+
+class Fit:
+    """On a GPU each fit has a stream of its own, so that several can run at once."""
+
+    def __init__(
+        self,
+        activations: Any,
+        config: Config,
+        start: Crosscoder | None = None,
+        resume: Path | None = None,
+        data_parallel: bool = False,
+    ) -> None:
+        held_out = (0 if config.steps else 0.1) if config.held_out is None else config.held_out
+        self.rows = open_rows(activations, float(held_out), config.seed, config.buffer_bytes)
+        self.device = device = training_device(config, data_parallel)
+        self.resume, self.data_parallel = resume, data_parallel
+        if start is not None:
+            check_shape(self.rows.x, start.offset.shape)
+            config = _sized_like(start, config)
+        latents, k, self.batch_size = sizes(config, len(self.rows.training), self.rows.x.shape[2])
+        if data_parallel and self.batch_size < distributed.get_world_size():
+            raise ConfigError("`batch_size` must be at least the number of processes.")
+
+        sample = self.rows.sample().to(device)
+        self.scaling = fit_scaling(sample)
+        self.sample = self.scaling.apply(sample)
+        held = self.scaling.apply(self.rows.held_out().to(device))
+        self.check_rows = held if len(held) > 1 else self.sample
+        if start is None:
+            state, init = initial_state(
+                self.sample, latents, k, config.kind, config.init, self.rows.random
+            )
+        else:
+            state, init = State.from_crosscoder(start.to(device), self.scaling), "start"
+        self.recipe = recipe_for(config, latents, k, self.batch_size, init)
+        self.state = state
+        self.schedule = Schedule(int(config.steps or config.max_steps), open=config.steps is None)
+        if resume:
+            self.identity = _identity(config, self.rows.x, start)
+            self._restore(resume)
+        if data_parallel:
+            for tensor in vars(state).values():
+                distributed.broadcast(tensor, 0)
+
+        self.step = make_step(state, self.recipe, config.precision, data_parallel)
+        self.batches = self.rows.batches(self.batch_size, self.schedule.step, device)
+        self._take: Callable[..., None] = _on_raw_rows(self.step, self.scaling.apply)
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self.stream is not None:
+            if not data_parallel:
+                self._take = Graphed(self._take, device)
+            self.stream.wait_stream(torch.cuda.current_stream(device))
+
+    @property
+    def done(self) -> bool:
+        """Whether the last step has been taken."""
+        return self.schedule.step >= self.schedule.end
+
+    def advance(self) -> None:
+        """Take the steps up to the next check, without waiting for the device."""
+        with self._on_stream():
+            for batch in islice(self.batches, self.schedule.steps_to_check):
+                self._take(batch, self.schedule.pace)
+                self.schedule.step += 1
+
+    def check(self, wanted: bool = False) -> dict[str, float]:
+        """The metrics, if they are `wanted` or the schedule needs them."""
+        if not (wanted or self.schedule.open):
+            return {}
+        metrics = self._measure(self.check_rows)
+        if self.schedule.open:
+            self.schedule.observe(metrics["fvu"])
+        return metrics
+
+    def crosscoder(self) -> Crosscoder:
+        """The dictionary as it is now, on the device that the activations came on."""
+        with self._on_stream():
+            self._check_weights()
+            coder = self.state.to_crosscoder(self.scaling, self.recipe.kind, self.recipe.k)
+            if coder.kind == "batchtopk":
+                coder = replace(coder, threshold=self._threshold())
+            return coder.to(self.rows.x.device)
+
+    def result(self) -> Crosscoder:
+        """The finished dictionary."""
+        self._measure(self.sample[: max(self.batch_size, 256)], limit=DIVERGED)
+        return self.crosscoder()
+
+    def save(self) -> None:
+        """Write all that is needed to go on from here, if there is a folder for it."""
+        if self.resume:
+            with self._on_stream():
+                self._check_weights()
+                settings = {"identity": self.identity, "schedule": asdict(self.schedule)}
+                files.write(self.resume / files.TRAINING_STATE, vars(self.state), settings)
+
+    def _restore(self, folder: Path) -> None:
+        if not (path := folder / files.TRAINING_STATE).exists():
+            return
+        tensors, settings = files.read(path)
+        if settings.get("identity") != self.identity:
+            raise FormatError(
+                f"{path} is from a fit with other activations, settings or start. "
+                "Pass the same ones, or use another folder."
+            )
+        for name, tensor in vars(self.state).items():
+            tensor.copy_(tensors[name])
+        self.schedule = Schedule(**settings["schedule"])
+
+    def _measure(self, x: Tensor, limit: float = math.inf) -> dict[str, float]:
+        """The error, with long rows weighted down as in the loss, and the latents' activity."""
+        with self._on_stream():
+            error, fired = torch.zeros_like(x[0]), torch.zeros_like(self.state.bias)
+            weight = row_weights(x)
+            for rows, w in zip(
+                x.split(self.batch_size), weight.split(self.batch_size), strict=True
+            ):
+                gradients = self.step.gradients(rows, 0.0)
+                error += gradients.residual.float().square_().div_(w).sum(0)
+                fired += gradients.fired
+            variance = weight.T @ (x - weight.T @ x / weight.sum()).square_()
+            fvu = error.sum() / variance.sum().clamp_min(1e-3 * len(x))
+            values = torch.stack([fvu, fired.sum() / len(x), (fired == 0).float().mean()])
+            if self.data_parallel:
+                distributed.broadcast(values, 0)
+            metrics = dict(zip(("fvu", "l0", "dead"), values.tolist(), strict=True))
+        if not metrics["fvu"] < limit:
+            raise self._diverged(f"the unexplained variance is {metrics['fvu']:.3g}")
+        return metrics
+
+    def _threshold(self) -> float:
+        """The cut above which the sample has `k` latents a row, on average."""
+        wanted, best = self.recipe.k * len(self.sample), self.sample.new_zeros(1)
+        for x in self.sample.split(max(1, BLOCK_ELEMENTS // len(self.state.bias))):
+            pre = torch.addmm(self.state.bias, x, self.state.encoder.T)
+            best = torch.cat([best, pre[pre > best.min()]])
+            best = best.topk(min(wanted + 1, len(best)), sorted=False).values
+        return float(best.min())
+
+    def _check_weights(self) -> None:
+        if not all(map(is_finite, vars(self.state).values())):
+            raise self._diverged("the weights are no longer finite")
+
+    def _diverged(self, sign: str) -> DivergedError:
+        return DivergedError(
+            f"Training diverged: at step {self.schedule.step}, {sign}. "
+            f"Lower `learning_rate` (now {self.recipe.learning_rate:.3g})."
+        )
+
+    def _on_stream(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
+
+def training_device(config: Config, data_parallel: bool = False) -> torch.device:
+    """The device that `config` names; by default the GPU, if any, of this process."""
+    try:
+        device = torch.device(config.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device == torch.device("cuda") and data_parallel:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"The device {config.device!r} cannot be used: {error}") from error
+
+
+def _on_raw_rows(
+    step: Callable[..., None], scale: Callable[[Tensor], Tensor]
+) -> Callable[..., None]:
+    return lambda batch, pace: step(scale(batch), pace)
+
+
+def _sized_like(start: Crosscoder, config: Config) -> Config:
+    if config.latents not in (None, len(start.bias)):
+        raise ConfigError(
+            f"`latents` is {config.latents}, but `start` has {len(start.bias)}: leave it unset."
+        )
+    return replace(config, latents=len(start.bias), k=config.k or start.k)
+
+
+def _identity(config: Config, x: Tensor, start: Crosscoder | None) -> str:
+    """A hash of all that decides a fit's result, apart from the hardware."""
+    digest = xxhash.xxh3_128(repr((replace(config, device=None), x.shape)).encode())
+    for tensor in (x, *(start.weights.values() if start else ())):
+        for block in tensor.split(1024):
+            digest.update(block.cpu().contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()

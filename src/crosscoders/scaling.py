@@ -1,0 +1,44 @@
+"""The units of training: centred, with every checkpoint equally long and the median row of length 1."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+LONG_ROW = 3.0
+"""A row longer than this many median rows counts only as much as one of this length."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The map between the activations' own units and those of training."""
+
+    centre: Float[Tensor, "checkpoint width"]
+    scale: Float[Tensor, "checkpoint 1"]
+
+    def apply(self, x: Float[Tensor, "row checkpoint width"]) -> Float[Tensor, "row unit"]:
+        """Rows in training units, with the checkpoints side by side."""
+        return torch.sub(x, self.centre).div_(self.scale).float().flatten(1)
+
+
+def fit_scaling(sample: Float[Tensor, "row checkpoint width"]) -> Scaling:
+    """A centre and a scale that a few huge rows cannot move."""
+    centre = sample[0].float()
+    x = sample.float() - centre
+    weight = x.new_ones(len(x))
+    for _ in range(3):
+        mean = torch.tensordot(weight / weight.sum(), x, dims=1)
+        centre, x = centre + mean, x.sub_(mean)
+        largest = x.abs().amax((0, 2)).clamp_min(1e-30)
+        length = (x / largest[:, None]).norm(dim=2) * largest
+        # Where most rows are alike the median says nothing, and a constant checkpoint has no scale.
+        scale = torch.maximum(length.median(0).values, length.mean(0) / LONG_ROW)
+        scale = torch.where(scale > 0, scale * x.shape[1] ** 0.5, 1)
+        weight = row_weights(length / scale)[:, 0]
+    return Scaling(centre, scale[:, None])
+
+
+def row_weights(x: Float[Tensor, "row unit"]) -> Float[Tensor, "row 1"]:
+    """Each row's weight in the loss: 1, or less for a long row."""
+    return x.norm(dim=1, keepdim=True).div_(LONG_ROW).clamp_min_(1).pow_(-2)
