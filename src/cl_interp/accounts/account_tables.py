@@ -10,7 +10,6 @@ from torch import Tensor
 
 from cl_interp.accounts.ranking import Ranking
 from cl_interp.accounts.trial import edits
-from cl_interp.dictionaries.fitting import FITS
 from cl_interp.dictionaries.pair import Pair
 from cl_interp.features.account import CAUSES, causes, intervals
 from cl_interp.features.blame import margin
@@ -26,34 +25,32 @@ def outcomes(pair: Pair, checkpoint: int, among: int) -> Tensor:
 
 
 def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The causes as the mean of the fits, with their spread and their intervals."""
+    """The causes as the mean of the two independent fits, with their spread and intervals.
+
+    Whether rotation outweighs fading depends on the kind of dictionary, so the interval of that
+    difference also covers the rival's.
+    """
     a, b = pair.ends
-    before, after, after_among_old = (
-        outcomes(pair, a, a),
-        outcomes(pair, b, b),
-        outcomes(pair, b, a),
-    )
-    shares = [
-        causes(_anchored(trial[f"mixtures {n}"], before, after_among_old), after)
-        for n in range(FITS)
-    ]
+    before, after, among_old = (outcomes(pair, *x) for x in ((a, a), (b, b), (b, a)))
+    fits = [x for name, x in trial.items() if name.startswith("mixtures")]
+    shares = torch.stack([causes(_anchored(x, before, among_old), after) for x in fits])
+    values = dict(zip(CAUSES, shares.unbind(2), strict=True))
+    values["features"] = values["rotation"] + values["fading"]
+    values["lost"] = (before.double() - after.double()).expand(2, -1)
+    contest = values["rotation"] - values["fading"]
+    values = {name: x[:2] for name, x in values.items()} | {"rotation_over_fading": contest}
     row: dict[str, Any] = {
         "accuracy_before": float(before.double().mean()),
         "accuracy_after": float(after.double().mean()),
         "accuracy_aligned": float(trial["aligned"].double().mean()),
     }
-    fading, rotation = CAUSES.index("fading"), CAUSES.index("rotation")
-    lost = before.double() - after.double()
-    columns = [
-        torch.column_stack([lost, x, x[:, rotation] + x[:, fading], x[:, rotation] - x[:, fading]])
-        for x in shares
-    ]
-    means = torch.stack([x.mean(0) for x in columns])
-    ends = intervals(columns, pair.context.seed)
-    for i, name in enumerate(["lost", *CAUSES, "features", "rotation_over_fading"]):
-        row[name] = float(means[:, i].mean())
-        row[f"{name}_low"], row[f"{name}_high"] = ends[:, i].tolist()
-        row[f"{name}_spread"] = float(means[:, i].max() - means[:, i].min())
+    ends = intervals(torch.cat(list(values.values())).T, pair.context.seed)
+    for (name, x), (low, high) in zip(
+        values.items(), ends.split([len(x) for x in values.values()], 1), strict=True
+    ):
+        means = x.mean(1)
+        row[name], row[f"{name}_spread"] = float(means[:2].mean()), float(means.max() - means.min())
+        row[f"{name}_low"], row[f"{name}_high"] = float(low.min()), float(high.max())
     return row
 
 
@@ -115,14 +112,14 @@ def confusion_table(pair: Pair, images: pd.DataFrame, trial: Mapping[str, Tensor
                 "class": layout.names[label],
                 "images": int((images.label == label).sum()),
                 "forgotten": len(group),
-                "taken_for": layout.name(taken.index[0], pair.task),
+                "taken_for": layout.name(int(taken.index[0]), pair.task),
                 "taken_for_count": int(taken.iloc[0]),
                 "features": [
                     f for f in blame.argsort(descending=True)[:3].tolist() if blame[f] > 0
                 ],
                 "rows": worst.index.tolist(),
                 "rows_taken_for": [
-                    layout.name(output, pair.task) for output in worst.predicted_after
+                    layout.name(output, pair.task) for output in worst.predicted_after.tolist()
                 ],
             }
         )

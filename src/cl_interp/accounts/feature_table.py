@@ -1,6 +1,7 @@
 """The table with a row for each feature at each checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ def feature_table(
     stable = matches.stability > STABLE
     ours, theirs = (
         changes(f.directions[[0, -1]], r.readouts[[0, -1]])
-        for f, r in zip(fits, ranked, strict=True)
+        for f, r in zip(fits[:2], ranked[:2], strict=True)
     )
     least = thresholds(
         Changes(*(x[stable] for x in ours)), Changes(*(x[matches.partner[stable]] for x in theirs))
@@ -43,38 +44,36 @@ def feature_table(
         "blame_old": ranking.blame_old,
         "blame_new": ranking.blame - ranking.blame_old,
     }
-    steps = range(len(pair.span))
     table = pd.DataFrame(
         {
-            "feature": np.tile(np.arange(phi.shape[1]), len(steps)),
+            "feature": np.tile(np.arange(phi.shape[1]), len(pair.span)),
             "checkpoint": np.repeat(pair.span, phi.shape[1]),
             **{name: values.flatten().cpu().numpy() for name, values in by_checkpoint.items()},
-            "fate": [
-                x
-                for s in steps
-                for x in fates(changes(phi[[0, s]], ranking.readouts[[0, s]]), least)
-            ],
+            "fate": _fates(fit, ranking, least),
         }
     )
-    name, supports = pair.context.layout.name, ranking.supports
-    names = {x: name(x, pair.task) for x in pair.context.layout.columns(pair.task).tolist()}
-    by_feature = pd.DataFrame(
-        {
-            "stability": matches.stability.cpu().numpy(),
-            "frequency": trial["firing"].mean(0).numpy(),
-            "supports": pd.array(
-                [None] * phi.shape[1]
-                if supports is None
-                else [names[x] for x in supports.tolist()],
-                "string",
-            ),
-        }
+    by_feature = recovery_table(pair, fit.features).assign(
+        stability=matches.stability.cpu().numpy(),
+        frequency=trial["firing"].mean(0).numpy(),
+        supports=pd.Series(ranking.supports, dtype="string"),
     )
-    by_feature = by_feature.join(recovery_table(pair, fit.features).drop(columns="feature"))
     # Only a feature that came to harm can be hidden.
     unharmed = table.fate[table.checkpoint == pair.after].isin(["kept", "new"]).to_numpy()
     by_feature.loc[unharmed & (by_feature.information == "hidden"), "information"] = "intact"
-    return table.join(by_feature, on="feature"), least
+    return table.join(by_feature.set_index("feature"), on="feature"), least
+
+
+def _fates(fit: Dictionary, ranking: Ranking, least: Thresholds) -> list[str]:
+    """At each checkpoint in turn. Least squares shortens directions where the features explain
+    less, so between the ends a feature must fade by more than that to count as faded."""
+    shrinkage = (
+        (fit.explained[[0, -1]].min() / fit.explained).log().div(2).nan_to_num(0).clamp(0, 2)
+    )
+    found = []
+    for s, allowed in enumerate(shrinkage.tolist()):
+        change = changes(fit.directions[[0, s]], ranking.readouts[[0, s]])
+        found += fates(change, replace(least, fading=least.fading + allowed))
+    return found
 
 
 def _matches(pair: Pair, fits: Sequence[Dictionary], trial: Mapping[str, Tensor]) -> Matches:

@@ -27,6 +27,17 @@ from cl_interp.store.findings import Findings
 from cl_interp.store.shards import Shard
 
 PAIR_COLUMNS = ["task", "site", "before", "after"]
+FEATURE_COLUMNS = [
+    "feature",
+    "checkpoint",
+    "strength",
+    "capacity",
+    "drift_angle",
+    "readout_angle",
+    "blame",
+    "stability",
+    "fate",
+]
 TABLES = ("features", "dictionaries", "accounts", "restoration", "images", "confusions", "faces")
 
 
@@ -51,10 +62,17 @@ def measure(context: Context, team: Team) -> Findings:
         for name, table in tables.items():
             if len(table):
                 parts[name].append(table.assign(**identity)[[*identity, *table.columns]])
-    empty = pd.DataFrame(columns=PAIR_COLUMNS)
     return Findings(
-        {name: pd.concat(x, ignore_index=True) if x else empty for name, x in parts.items()}
+        {
+            name: pd.concat(x, ignore_index=True) if x else pd.DataFrame(columns=_columns(name))
+            for name, x in parts.items()
+        }
     )
+
+
+def _columns(table: str) -> list[str]:
+    """The columns that a table has even with no rows."""
+    return PAIR_COLUMNS + (FEATURE_COLUMNS if table == "features" else [])
 
 
 def latents_of(pair: Pair) -> Tensor:
@@ -65,7 +83,7 @@ def latents_of(pair: Pair) -> Tensor:
 def _keys(pair: Pair) -> list[str]:
     package = Path(__file__).parents[1]
     code = [source_key(package / name) for name in ("accounts", "features")]
-    return [key_of(fitting.keys(pair), pair.context.layout.names, code, part) for part in range(2)]
+    return [key_of(fitting.key(pair), pair.context.layout.names, code, part) for part in range(2)]
 
 
 def _measure(pair: Pair) -> tuple[Findings, Tensor]:

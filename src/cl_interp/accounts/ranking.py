@@ -29,8 +29,8 @@ class Ranking:
     """Its part of the fall in mean margin."""
     blame_old: Float[Tensor, "checkpoint feature"]
     """The same among the earlier checkpoint's classes; the rest is lost to new ones."""
-    supports: Tensor | None
-    """The output that it supported most, where the head is linear."""
+    supports: list[str]
+    """The class that it supported most, where the head is linear."""
 
 
 def rank(pair: Pair, fits: Sequence[Dictionary], readouts: dict[int, Readout]) -> list[Ranking]:
@@ -72,12 +72,13 @@ def _ranking(
     blame, blame_old = ((x * fit.directions).sum(2) for x in (pull, pull_old))
     spread = (means["z²"] - means["z"].square()).clamp_min(0).sum(0)
     heads: list[Any] = [readouts.get(s) for s in span]
-    supports, choices = None, pair.context.layout.choices(pair.task, pair.before)
+    supports, choices = [], pair.context.layout.choices(pair.task, pair.before)
     if all(isinstance(head, Head) and not head.cosine for head in heads):
         own = torch.isin(choices, pair.context.layout.columns(pair.task))
         rows = torch.stack([class_readouts(head.weight, choices)[own] for head in heads]).to(pull)
         best = (fit.directions[0] @ rows[0].T).argmax(1)
-        pull_old, supports = rows[:, best], choices[own][best.cpu()]
+        names = [pair.context.layout.name(output, pair.task) for output in choices[own].tolist()]
+        pull_old, supports = rows[:, best], [names[i] for i in best.tolist()]
     variance = spread * fit.directions[0].square().sum(1)
     return Ranking(
         means["z"], variance, pull_old, blame[0] - blame, blame_old[0] - blame_old, supports

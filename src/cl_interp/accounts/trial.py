@@ -62,7 +62,8 @@ def try_out(
         y, found = targets[rows], {}
         latents = [fit.encode(h[a], h[b]) for fit in fits]
         for n, (fit, ranking, z) in enumerate(zip(fits, ranked, latents, strict=True)):
-            found[f"latents {n}"] = z.mean(1)
+            if n < 2:
+                found[f"latents {n}"] = z.mean(1)
             if readouts:
                 sides = (
                     Side(h[s], pair.means[s], fit.directions[end], judge(s, a, y))

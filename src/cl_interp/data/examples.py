@@ -1,17 +1,15 @@
 """One split of one task, as the pipeline reads it."""
 
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from jaxtyping import Int
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
+from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 
 
@@ -57,7 +55,7 @@ class TorchExamples(Examples):
         if type(self.dataset) is TensorDataset:
             inputs, labels = self.dataset[torch.as_tensor(rows)][:2]
         else:
-            with _random_state_kept():
+            with random_state_kept():
                 pairs = [self._item(row) for row in rows]
             if len(shapes := {tuple(x.shape) for x, _ in pairs}) > 1:
                 raise InputError(f"A data set has inputs of shapes {shapes}. Resize them to one.")
@@ -68,9 +66,7 @@ class TorchExamples(Examples):
 
     def _item(self, row: int) -> tuple[Tensor, Tensor]:
         # A random augmentation must give row n the same image whenever it is read.
-        torch.default_generator.manual_seed(row)
-        np.random.seed(row)
-        random.seed(row)
+        seed_all(row)
         item: Any = self.dataset[row]
         try:
             x, label = list(item.values() if isinstance(item, Mapping) else item)[:2]
@@ -80,14 +76,3 @@ class TorchExamples(Examples):
                 f"Item {row} of a {type(self.dataset).__name__} is not an input tensor and a label "
                 f"({error}). Give the data set the transform that the model was tested with."
             ) from error
-
-
-@contextmanager
-def _random_state_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -1,44 +1,28 @@
-"""Principal axes, and their rotation into one-sided independent components."""
-
-from dataclasses import dataclass
+"""A crosscoder whose latents are the two signs of independent components."""
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
+from crosscoders import Crosscoder
 
-@dataclass(frozen=True)
-class Axes:
-    """The principal axes of two checkpoints' activations, each scaled to the same variance first.
-
-    Read with `(x.flatten(1) - mean) @ readers.T`.
-    """
-
-    mean: Float[Tensor, " input"]
-    readers: Float[Tensor, "axis input"]
-    variances: Float[Tensor, " axis"]
-
-    def rank(self, share: float) -> int:
-        """How many axes hold this share of the variance."""
-        held = self.variances.cumsum(0)
-        return min(int((held < share * held[-1]).sum()) + 1, len(held))
-
-    def scores(
-        self, rows: Float[Tensor, "row checkpoint width"], rank: int
-    ) -> Float[Tensor, "row rank"]:
-        """Coordinates along the leading axes."""
-        return (rows.flatten(1) - self.mean) @ self.readers[:rank].T
+FIRING = 0.44
+"""The largest share of the old task's rows on which one sign of a component fires."""
+MAX_ROTATED, MAX_AXES = 64, 192
 
 
-def principal_axes(rows: Float[Tensor, "row checkpoint width"]) -> Axes:
-    """Axes in order of falling variance, each pointing to its longer tail."""
-    centred = rows - rows.mean(0)
-    spread = centred.square().sum(2, keepdim=True).mean(0).sqrt()
-    weight = torch.where(spread > 0, 1 / spread, 0).expand(rows.shape[1:]).flatten()
-    x = centred.flatten(1) * weight
-    variances, vectors = torch.linalg.eigh((x.T @ x / len(x)).double())
-    variances, vectors = variances.flip(0).to(x).clamp_min(1e-12), vectors.flip(1).to(x)
-    return Axes(rows.mean(0).flatten(), vectors.T * weight, variances)
+def component_crosscoder(sample: Sample, share: float) -> Crosscoder:
+    """Two latents for each component, one on either side of the old task's middle values. The axes
+    that hold `share` of the variance are rotated to independent components; the rest stay."""
+    rank, rotated = sample.rank(NEARLY_ALL, MAX_AXES), sample.rank(share, MAX_ROTATED)
+    whitened = sample.whitened(rank)
+    rotation = skewed_rotation(whitened[:, :rotated], sample.variances[:rotated])
+    components = torch.block_diag(rotation, torch.eye(rank - rotated).to(rotation))
+    signed = torch.cat([components, -components])
+    values = (whitened[: len(sample.old)] @ signed.T).sort(0).values
+    middle, high = (values[int(q * len(values))] for q in (0.5, 1 - FIRING))
+    return sample.crosscoder(signed, -torch.maximum(high, middle + 0.1))
 
 
 def skewed_rotation(

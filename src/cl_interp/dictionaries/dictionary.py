@@ -1,9 +1,11 @@
 """A crosscoder with its gauge fixed: the features that everything later measures."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from cl_interp.store.shards import Shard
@@ -21,7 +23,10 @@ class Dictionary:
     scale: Float[Tensor, " feature"]
     directions: Float[Tensor, "checkpoint feature width"]
     """In the model's units, from the earlier checkpoint to the later."""
-    old: Tensor
+    explained: Float[Tensor, " checkpoint"]
+    """The share of each checkpoint's variance that they explain on the rows of the fit. It is lower
+    between the ends, which the encoder does not read."""
+    old: Bool[Tensor, " feature"]
     """Whether the old task uses each feature; the others are there for the later tasks alone."""
 
     def features(self, centred: Float[Tensor, "*row 2 width"]) -> Float[Tensor, "*row feature"]:
@@ -37,17 +42,25 @@ class Dictionary:
         """The features' values, from the two checkpoints' activations at every position."""
         return self.features(torch.stack([before - self.means[0], after - self.means[1]], 2))
 
-    def to_shard(self) -> Shard:
-        """Its form in the store."""
-        own = {name: x for name, x in vars(self).items() if name != "coder"}
-        weights = {f"coder.{name}": x for name, x in self.coder.weights.items()}
-        return Shard(own | weights, {"kind": self.coder.kind, "k": self.coder.k})
 
-    @classmethod
-    def from_shard(cls, shard: Shard, device: torch.device) -> "Dictionary":
-        """The inverse of `to_shard`."""
-        tensors = {name: x.to(device, copy=True) for name, x in shard.tensors.items()}
-        weights = {
-            name[6:]: tensors.pop(name) for name in shard.tensors if name.startswith("coder.")
-        }
-        return cls(Crosscoder.from_tensors(**weights, **shard.meta), **tensors)
+def to_shard(fits: Sequence[Dictionary]) -> Shard:
+    """The form in the store of a pair's dictionaries."""
+    tensors = {}
+    for n, fit in enumerate(fits):
+        tensors |= {f"{n}/own/{name}": x for name, x in vars(fit).items() if name != "coder"}
+        tensors |= {f"{n}/coder/{name}": x for name, x in fit.coder.weights.items()}
+    coders = [{"kind": fit.coder.kind, "k": fit.coder.k} for fit in fits]
+    return Shard({name: x.clone() for name, x in tensors.items()}, {"coders": coders})
+
+
+def from_shard(shard: Shard, device: torch.device) -> list[Dictionary]:
+    """The inverse of `to_shard`."""
+
+    def under(prefix: str) -> dict[str, Any]:
+        names = (name for name in shard.tensors if name.startswith(prefix))
+        return {x.removeprefix(prefix): shard.tensors[x].to(device, copy=True) for x in names}
+
+    return [
+        Dictionary(Crosscoder.from_tensors(**under(f"{n}/coder/"), **kind), **under(f"{n}/own/"))
+        for n, kind in enumerate(shard.meta["coders"])
+    ]

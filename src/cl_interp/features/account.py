@@ -1,6 +1,6 @@
 """The account: lost accuracy, shared out among the things that differ between two checkpoints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -95,15 +95,14 @@ def causes(
 
 
 def intervals(
-    fits: Sequence[Float[Tensor, "image quantity"]], seed: int = 0, draws: int = 1000
+    values: Float[Tensor, "image quantity"], seed: int = 0, draws: int = 1000
 ) -> Float[Tensor, "2 quantity"]:
-    """The lowest and highest ends, over fits, of 95% bootstrap intervals of each column's mean."""
-    values, random = torch.cat([fit.cpu() for fit in fits], 1), torch.Generator().manual_seed(seed)
-    images = len(values)
+    """The 95% bootstrap interval of each column's mean."""
+    images, random = len(values), torch.Generator().manual_seed(seed)
 
     def resampled() -> Tensor:
         counts = torch.randint(images, (images,), generator=random).bincount(minlength=images)
         return counts.to(values) @ values / images
 
-    means = torch.stack([resampled() for _ in range(draws)]).unflatten(1, (len(fits), -1))
-    return torch.stack([means.quantile(0.025, 0).amin(0), means.quantile(0.975, 0).amax(0)])
+    means = torch.stack([resampled() for _ in range(draws)])
+    return means.quantile(torch.tensor([0.025, 0.975]).to(means), 0)

@@ -13,8 +13,8 @@ PHRASES = {
     "rotation": "features turning away from their readout",
     "shift": "a shift of the mean activation",
     "readout": "changes in the readout",
-    "unexplained": "left unexplained by the dictionary",
-    "features": "features fading or turning (the evidence cannot tell which matters more)",
+    "unexplained": "changes that the dictionary does not explain",
+    "features": "features fading or turning (the two cannot be told apart)",
 }
 
 
@@ -26,27 +26,25 @@ def points(share: float) -> str:
 def headline(account: Mapping[str, Any]) -> str:
     """The fall in accuracy, and its main causes."""
     before, after, lost = account["accuracy_before"], account["accuracy_after"], account["lost"]
-    task = f"Task {account['task']}"
+    task, change = f"Task {account['task']}", f"from {before:.0%} to {after:.0%}"
+    ending = ", and the layer largely turned as a whole." if turned_as_a_whole(account) else "."
     if account["lost_high"] < 0:
-        return f"{task} rose from {before:.0%} to {after:.0%}: nothing was forgotten on balance."
+        return f"{task} rose {change}: on balance nothing was forgotten{ending}"
     if account["lost_low"] <= 0:
-        return f"{task} went from {before:.0%} to {after:.0%}: no forgetting beyond the noise of its test images."
-    fell = f"{task} fell from {before:.0%} to {after:.0%}"
+        return f"{task} went {change}: no forgetting beyond the noise of its test images{ending}"
     if not (main := main_causes(account)):
-        return f"{fell}; no single cause stands out from the noise."
+        return f"{task} fell {change}; no single cause stands out from the noise{ending}"
 
-    def amount(cause: str) -> str:
+    def clause(cause: str) -> str:
         low, high = points(account[f"{cause}_low"]), points(account[f"{cause}_high"])
-        return f"{points(account[cause])} ({low} to {high})"
+        amount = points(account[cause])
+        if cause != main[0]:
+            return f"{amount} ({low} to {high}) are {PHRASES[cause]}"
+        if account[cause] > lost + 0.005:
+            return f"{PHRASES[cause]} cost even more, {amount} points ({low} to {high})"
+        return f"{amount} of those points ({low} to {high}) are {PHRASES[cause]}"
 
-    if account[main[0]] > lost + 0.005:
-        clauses = [
-            f"{amount(main[0])} points, which other causes partly offset, are {PHRASES[main[0]]}"
-        ]
-    else:
-        clauses = [f"{amount(main[0])} of those {points(lost)} points are {PHRASES[main[0]]}"]
-    clauses += [f"{amount(cause)} are {PHRASES[cause]}" for cause in main[1:]]
-    return f"{fell}; {', and '.join(clauses)}."
+    return f"{task} fell {change}; {', '.join(map(clause, main))}{ending}"
 
 
 def main_causes(account: Mapping[str, Any]) -> list[str]:
@@ -79,8 +77,8 @@ def cautions(account: Mapping[str, Any]) -> list[str]:
     found = []
     if turned_as_a_whole(account):
         found.append(
-            f"The layer largely turned as a whole: after one rigid rotation back, the old readout "
-            f"scores {account['accuracy_aligned']:.0%}, so read single features as parts of that turn."
+            f"After one rigid rotation back, the old readout scores {account['accuracy_aligned']:.0%}, "
+            "so read single features as parts of one turn of the layer."
         )
     if abs(account["unexplained"]) > UNEXPLAINED_LIMIT:
         found.append(f"The dictionary leaves {points(account['unexplained'])} points unexplained.")

@@ -97,7 +97,7 @@ def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:
         (
             "strength",
             "strength (activation units)",
-            "A feature fades as its direction gets shorter.",
+            "A feature fades as its direction gets shorter. Between the first and last checkpoints these are lower bounds.",
         ),
         (
             "gain",

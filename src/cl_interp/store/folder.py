@@ -51,13 +51,17 @@ class Folder:
                     "Move it, or choose another output folder."
                 )
 
-    def write(self, name: str, content: bytes | str) -> None:
-        """Write a file of ours. If it has been edited since, the edited one is kept beside it."""
+    def write(self, name: str, content: bytes | str, keep: bool = False) -> None:
+        """Write a file of ours. What it held stays beside it, in `<stem>.<key><suffix>.kept`, if
+        that has been edited since, or if it cannot be made again (`keep`)."""
         data, path = content.encode() if isinstance(content, str) else content, self.path / name
         self.require_free([name])
-        if path.exists() and not self._unchanged(name):
-            edited = f"{path.stem}.edited-{key_of(path.read_bytes())[:8]}{path.suffix}"
-            write_file(path.with_name(edited), path.read_bytes())
+        if (
+            path.exists()
+            and (keep or not self._unchanged(name))
+            and (old := path.read_bytes()) != data
+        ):
+            write_file(path.with_name(f"{path.stem}.{key_of(old)[:8]}{path.suffix}.kept"), old)
         (self._claims / name).mkdir(parents=True, exist_ok=True)
         (self._claims / name / key_of(data)).touch()
         write_file(path, data)

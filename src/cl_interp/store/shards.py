@@ -52,7 +52,7 @@ class Shards:
                 name: file.get_tensor(name)
                 for name in file.keys()
                 if names is None or name in names
-            }  # noqa: SIM118
+            }
             return Shard(tensors, json.loads(file.metadata()["meta"]))
 
     def write(self, key: str, shard: Shard) -> None:

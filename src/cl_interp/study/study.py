@@ -120,7 +120,9 @@ class Study:
         needed = max(map(len, scopes))
         outputs: Any = self.outputs if isinstance(self.outputs, str) else tuple(self.outputs)
         if isinstance(outputs, tuple) and (len(outputs) != needed or min(outputs) < 0):
-            raise InputError(f"`outputs` must list {needed} outputs, from 0 up: one for each class.")
+            raise InputError(
+                f"`outputs` must list {needed} outputs, from 0 up: one for each class."
+            )
         given = self.class_names
         names = given if isinstance(given, Mapping) else dict(enumerate(given))
         scenario: Any = self.scenario

@@ -1,0 +1,164 @@
+"""Several finished runs side by side: which cause does a method remove?"""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+from scipy.stats import t as student
+
+from cl_interp.errors import InputError
+from cl_interp.features.account import CAUSES
+from cl_interp.models.sites import FEATURES
+from cl_interp.report.figures import stacked_causes
+from cl_interp.report.page import Block, Figure, Section, Table, page, strict_json
+from cl_interp.report.sentences import points
+from cl_interp.report.summary import FORMAT
+from cl_interp.store.folder import Folder
+from cl_interp.store.manifest import MANIFEST
+
+_QUANTITIES = ["lost", *CAUSES]
+_SEED = re.compile(r"[-_./ ]*seed[-_= ]?\d+", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare`. It displays in a notebook."""
+
+    finding: str
+    table: pd.DataFrame
+    """A row for each method: each cause, averaged over tasks and seeds, and its 95% `_noise`."""
+    section: Section
+
+    def _repr_html_(self) -> str:
+        return self.section._repr_html_()
+
+
+def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Comparison:
+    """Compare runs' accounts with the first's. Folders whose names differ only in `seed<n>` are
+    one method. With `out`, also write `report.html` and `summary.json` there."""
+    folders = list(dict.fromkeys(Path(run).resolve() for run in runs))
+    if len(folders) < 2:
+        raise InputError("A comparison needs the folders of two or more different runs.")
+    summaries = [_read(folder) for folder in folders]
+    shared = set.intersection(*({account["site"] for account in s["accounts"]} for s in summaries))
+    if not shared:
+        raise InputError(
+            "The runs have no site with an account in common. Give each the same `sites`."
+        )
+    site = FEATURES if FEATURES in shared else max(shared)
+    root = Path(os.path.commonpath([folder.parent for folder in folders]))
+    names = [folder.relative_to(root).as_posix() for folder in folders]
+    each = pd.DataFrame(_row(summary, site) for summary in summaries).set_axis(
+        pd.Index(names, name="run")
+    )
+    methods = pd.Index([_SEED.sub("", name).strip("/_-") or "all" for name in names], name="method")
+    table = each.groupby(methods, sort=False).apply(_pooled)
+    finding, *others = [_verdict(table, name) for name in table.index[1:]] or [_alone(table)]
+    blocks: list[Block | str] = [
+        *others,
+        *_mismatches(names, summaries),
+        Figure(
+            stacked_causes(table, "method"),
+            f"Accuracy lost at the site {site}, by cause, averaged over old tasks: a method removes the colours that shrink.",
+        ),
+        Table(
+            (100 * each[["first accuracy", "final accuracy", *_QUANTITIES]]).reset_index(),
+            "Each run, in points. First accuracy is on each task as it was learned: a method that learns less has less to lose.",
+            dict.fromkeys(each.columns, ".1f"),
+        ),
+    ]
+    comparison = Comparison(finding, table.reset_index(), Section("Finding", finding, blocks))
+    if out is not None:
+        _write(comparison, site, Folder(out))
+    return comparison
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        if summary["format"] > FORMAT:
+            raise InputError(f"{folder} is from a newer cl-interp. Upgrade to open it.")
+        return {name: summary[name] for name in ("scenario", "tasks", "accuracy", "accounts")}
+    except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder} holds no finished run. Give the --out folder of `cl-interp run`."
+        ) from error
+
+
+def _row(summary: dict[str, Any], site: str) -> dict[str, float]:
+    accounts = [account for account in summary["accounts"] if account["site"] == site]
+    row = {
+        "first accuracy": fmean(scores[task] for task, scores in enumerate(summary["accuracy"])),
+        "final accuracy": fmean(summary["accuracy"][-1]),
+    }
+    for name in _QUANTITIES:
+        row[name] = fmean((account | account["causes"])[name] for account in accounts)
+        halves = [
+            (high - low) / 2 for low, high in (account["intervals"][name] for account in accounts)
+        ]
+        row[f"{name}_noise"] = sum(half**2 for half in halves) ** 0.5 / len(halves)
+    return row
+
+
+def _pooled(seeds: pd.DataFrame) -> pd.Series:
+    """Means over seeds. Noise is that of the test images, or of the seeds where that is larger."""
+    pooled = seeds.mean()
+    for name in _QUANTITIES if len(seeds) > 1 else ():
+        over_seeds = student.ppf(0.975, len(seeds) - 1) * seeds[name].sem()
+        pooled[f"{name}_noise"] = max(pooled[f"{name}_noise"], over_seeds)
+    return pd.concat([pd.Series({"runs": len(seeds)}), pooled])
+
+
+def _verdict(table: pd.DataFrame, name: str) -> str:
+    base, run = table.iloc[0], table.loc[name]
+    change = {x: run[x] - base[x] for x in _QUANTITIES}
+    sure = [
+        x
+        for x in CAUSES
+        if abs(change[x]) > (run[f"{x}_noise"] ** 2 + base[f"{x}_noise"] ** 2) ** 0.5
+    ]
+    moved = [
+        f"{'removes' if change[x] < 0 else 'adds'} {points(abs(change[x]))} of {x}"
+        for x in sorted(sure, key=change.__getitem__)
+    ]
+    causes = f"it {', '.join(moved)}" if moved else "no cause differs beyond the noise"
+    return f"{name} loses {points(run.lost)} points a task, against {points(base.lost)} for {base.name}: {causes}."
+
+
+def _alone(table: pd.DataFrame) -> str:
+    run = table.iloc[0]
+    return f"These {run.runs:.0f} seeds lose {points(run.lost)} ± {points(run.lost_noise)} points a task."
+
+
+def _mismatches(names: list[str], summaries: list[dict[str, Any]]) -> list[str]:
+    def setting(summary: dict[str, Any]) -> list[Any]:
+        pairs = {(account["before"], account["after"]) for account in summary["accounts"]}
+        return [summary["scenario"], summary["tasks"], pairs]
+
+    odd = [
+        name
+        for name, x in zip(names, summaries, strict=True)
+        if setting(x) != setting(summaries[0])
+    ]
+    return [
+        f"Not like for like: {', '.join(odd)} and {names[0]} differ in scenario, tasks or pairs."
+    ] * bool(odd)
+
+
+def _write(comparison: Comparison, site: str, folder: Folder) -> None:
+    if (folder.path / MANIFEST).exists():
+        raise InputError(f"{folder.path} holds a run. Choose another folder for the comparison.")
+    summary = {"format": FORMAT, "site": site, "methods": comparison.table.to_dict("records")}
+    with folder.locked():
+        folder.publish(
+            {
+                "summary.json": strict_json(summary),
+                "report.html": page("Runs compared", [comparison.section]),
+            }
+        )

@@ -1,0 +1,115 @@
+"""Recording from inside a training loop of one's own."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from cl_interp.checkpoints.checkpoint import LiveCheckpoint
+from cl_interp.checkpoints.saved import fit_weights
+from cl_interp.data.randomness import random_state_kept
+from cl_interp.devices import Team
+from cl_interp.errors import InputError
+from cl_interp.pipeline import run_until
+from cl_interp.result import Result
+from cl_interp.store.folder import Folder
+from cl_interp.study.study import Study, Task
+
+
+class Recorder:
+    """Call `record(model)` after each task. `out` is then a complete study of the tasks so far.
+
+    `settings` are further fields of `Study`. Recording leaves the model and the random state as
+    they were, so it does not change the training. Under data parallelism, call it on one process.
+    """
+
+    def __init__(
+        self, out: str | Path, tasks: Sequence[Task], *, scenario: str, **settings: Any
+    ) -> None:
+        self.folder = Folder(out)
+        self._whole = Study(
+            scenario=scenario, tasks=tasks, checkpoints=[nn.Module] * len(tasks), **settings
+        )
+        self._models: list[nn.Module] = []
+        self._replay: list[list[int]] = []
+        if isinstance(initial := self._whole.initial, nn.Module):
+            self._whole = replace(self._whole, initial=_snapshot(initial))
+
+    @property
+    def study(self) -> Study:
+        """The study of the tasks recorded so far."""
+        if not (count := len(self._models)):
+            raise InputError("Nothing has been recorded yet: call `record(model)` after a task.")
+        whole, pairs = self._whole, self._whole.pairs
+        outputs = whole.outputs
+        if not isinstance(outputs, str) and whole.scenario != "domain":
+            outputs = outputs[: sum(map(len, whole.layout.classes[:count]))]
+        tasks = [
+            Task(
+                whole.examples(task, "train"),
+                whole.examples(task, "test"),
+                whole.layout.classes[task],
+            )
+            for task in range(count)
+        ]
+        return replace(
+            whole,
+            tasks=tasks,
+            checkpoints=list(self._models),
+            outputs=outputs,
+            pairs=pairs if isinstance(pairs, str) else [pair for pair in pairs if pair[1] < count],
+            replay=self._replay if any(self._replay) else whole.replayed and whole.replayed[:count],
+            expected_accuracy=whole.expected_accuracy and whole.expected_accuracy[:count],
+            check=False,  # a live model is not rebuilt, and one poor task must not end the training
+        )
+
+    def record(
+        self, model: nn.Module, replayed: Sequence[int] = (), task: int | None = None
+    ) -> None:
+        """Save the model's weights and record it.
+
+        `replayed` are the ids of the old rows that were replayed during this task. A restarted job
+        gives `task`, and the earlier checkpoints are read back from the folder.
+        """
+        task = len(self._models) if task is None else task
+        if not 0 <= task < len(self._whole.tasks):
+            raise InputError(
+                f"There is no task {task}: the recorder has {len(self._whole.tasks)} tasks."
+            )
+        with random_state_kept(), torch.inference_mode(False), self.folder.locked():
+            del self._models[task:], self._replay[task:]
+            for earlier in range(len(self._models), task):
+                self._read_back(earlier, model)
+            self._models.append(snapshot := _snapshot(model))
+            self._replay.append([int(row) for row in replayed])
+            weights = {name: x.contiguous().clone() for name, x in snapshot.state_dict().items()}
+            self.folder.write(_file(task), safetensors.torch.save(weights), keep=True)
+            self.folder.write("checkpoints/replay.json", json.dumps(self._replay))
+            run_until("record", self.study, self.folder.path, Team())
+
+    def run(self) -> Result:
+        """Do the rest of the job, with the models at hand for inner sites, FTLE and NTK."""
+        return run_until("report", self.study, self.folder.path, Team())
+
+    def _read_back(self, task: int, like: nn.Module) -> None:
+        if not (path := self.folder.path / _file(task)).exists():
+            raise InputError(f"Task {task} was never recorded: there is no {path}.")
+        self._models.append(fit_weights(like, path, task).model.cpu())
+        self._replay.append(
+            json.loads((self.folder.path / "checkpoints/replay.json").read_bytes())[task]
+        )
+
+
+def _file(task: int) -> str:
+    return f"checkpoints/task_{task}.safetensors"
+
+
+def _snapshot(model: nn.Module) -> nn.Module:
+    copy = LiveCheckpoint(model, "The model").load(lambda _: 0.0).model
+    copy.zero_grad()
+    return copy.cpu()

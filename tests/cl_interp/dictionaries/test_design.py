@@ -1,0 +1,43 @@
+import torch
+
+from cl_interp.dictionaries.components import skewed_rotation
+from cl_interp.dictionaries.design import fit_crosscoders
+from cl_interp.dictionaries.sample import Sample
+from cl_interp.features.stability import match
+
+
+def test_skewed_sources_are_unmixed():
+    torch.manual_seed(0)
+    sources = torch.empty(5000, 6).exponential_() - 1
+    mixed = sources @ torch.linalg.qr(torch.randn(6, 6)).Q
+    found = mixed @ skewed_rotation(mixed, torch.ones(6)).T
+    assert match(sources, torch.cat([found, -found], 1)).stability.min() > 0.98
+
+
+def samples(rows):
+    return [Sample(*half.chunk(2)) for half in rows.chunk(2)]
+
+
+def test_sparse_features_in_superposition_get_a_topk_crosscoder_that_finds_them():
+    torch.manual_seed(0)
+    true = (torch.rand(12_000, 48) < 0.06) * (0.5 + torch.rand(12_000, 48))
+    rows = (true @ torch.randn(48, 24))[:, None].expand(-1, 2, -1)
+    coders = fit_crosscoders(samples(rows), seed=0, latents=None)
+    assert [coder.kind for coder in coders] == ["topk", "topk"]
+    assert (match(true, coders[0].encode(rows)).stability > 0.9).float().mean() >= 0.95
+
+
+def test_dense_activations_get_components_that_are_stable_and_fire_on_under_half():
+    torch.manual_seed(0)
+    rows = (
+        torch.randn(8000, 12)
+        * torch.tensor([16.0, 8, 4, *[1] * 9])
+        @ torch.linalg.qr(torch.randn(24, 12)).Q.T
+    ).view(-1, 2, 12)
+    ours, theirs, rival = (coder.encode(rows) for coder in fit_crosscoders(samples(rows), 0, None))
+    assert (
+        (match(ours, theirs).stability > 0.95).sum()
+        >= 6
+        > (match(rival, theirs).stability > 0.95).sum()
+    )
+    assert (ours > 0).float().mean(0).max() < 0.5
