@@ -27,8 +27,8 @@ def outcomes(pair: Pair, checkpoint: int, among: int) -> Tensor:
 def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
     """The causes as the mean of the two independent fits, with their spread and intervals.
 
-    Whether rotation outweighs fading depends on the kind of dictionary, so the interval of that
-    difference also covers the rival's.
+    The split between fading and rotation depends on the kind of dictionary, so their spread and
+    intervals also cover the rival's.
     """
     a, b = pair.ends
     before, after, among_old = (outcomes(pair, *x) for x in ((a, a), (b, b), (b, a)))
@@ -37,8 +37,9 @@ def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
     values = dict(zip(CAUSES, shares.unbind(2), strict=True))
     values["features"] = values["rotation"] + values["fading"]
     values["lost"] = (before.double() - after.double()).expand(2, -1)
-    contest = values["rotation"] - values["fading"]
-    values = {name: x[:2] for name, x in values.items()} | {"rotation_over_fading": contest}
+    values["rotation_over_fading"] = values["rotation"] - values["fading"]
+    contested = ("fading", "rotation", "rotation_over_fading")
+    values = {name: x if name in contested else x[:2] for name, x in values.items()}
     row: dict[str, Any] = {
         "accuracy_before": float(before.double().mean()),
         "accuracy_after": float(after.double().mean()),

@@ -99,7 +99,8 @@ def _hull_ratios(pair: Pair, fit: Dictionary) -> Tensor:
 def recovery_table(
     pair: Pair, encode: Callable[[Tensor], Tensor], centred: bool = True
 ) -> pd.DataFrame:
-    """How well each checkpoint alone predicts the latents that `encode` finds in the pair's rows."""
+    """How well each checkpoint alone predicts the latents that `encode` finds in the pair's
+    rows."""
     train, test = (
         pair.rows(split, pair.select([pair.task], split, _ROWS), centred)
         for split in ("train", "test")

@@ -51,7 +51,7 @@ def rank(pair: Pair, fits: Sequence[Dictionary], readouts: dict[int, Readout]) -
             g, g_old = margin_gradients(
                 readout, h[s], targets[rows], choices[s], choices[pair.before]
             )
-            for fit, span, z, total in zip(fits, spans, latents, sums, strict=True):
+            for span, z, total in zip(spans, latents, sums, strict=True):
                 if s in span:
                     # Σ z g gives both the weighted readout and, with φ, the summed support.
                     total["zg", s] += z.flatten(0, 1).T @ g.flatten(0, 1)

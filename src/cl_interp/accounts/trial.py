@@ -29,7 +29,8 @@ class Edit:
 
 
 def edits(pair: Pair, ranking: Ranking) -> list[Edit]:
-    """The edits to try. At an inner site each costs a pass through the network, so there are fewer."""
+    """The edits to try. At an inner site each costs a pass through the network, so there are
+    fewer."""
     inner = pair.info.positions > 1
     counts = (3, 10, 30) if inner else (1, 2, 3, 5, 10, 20, 50, 100)
     orders = rankings(ranking.blame[-1], ranking.variance, 1 if inner else 10, pair.context.seed)

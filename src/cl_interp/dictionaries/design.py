@@ -6,48 +6,62 @@ there, what comes back is a few independent components.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import crosscoders
 from cl_interp.dictionaries.components import MAX_ROTATED, component_crosscoder
+from cl_interp.dictionaries.encoding import encode, energies
 from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
-from cl_interp.dictionaries.sparse import SparseFits, energies
+from cl_interp.dictionaries.sparse import QUICK_STEPS, SparseFits
 from cl_interp.features.stability import match
-from crosscoders import Crosscoder
+from crosscoders import Config, Crosscoder
 
-PROMISING, TRUSTED = 0.4, 0.85
-"""The agreement at which a quick fit earns a full one, and at which a design is used."""
+PROMISING = 0.4
+"""The agreement at which a quick TopK fit earns a full one."""
+TRUSTED = {"topk": 0.7, "components": 0.9}
+"""The agreement at which a design is used. Principal axes agree easily, so components need more."""
 LEADING = 0.9
 """The share of the variance whose components are reliable in dense activations."""
 
 
 def fit_crosscoders(samples: Sequence[Sample], seed: int, latents: int | None) -> list[Crosscoder]:
-    """A crosscoder of one design for each of two samples; with `latents` given, that is TopK.
+    """A crosscoder of one design for each of two samples; with `latents` given, a plain TopK one.
 
-    Where neither fine design is trusted, a third is the first sample's TopK crosscoder: a rival
-    that shows how much of an account is owed to the design.
+    Where neither fine design is trusted, a third is a small TopK crosscoder of the first sample: a
+    rival that shows how much of an account is owed to the design.
     """
-    sparse = SparseFits(samples, seed, latents)
     if latents:
-        return sparse.full()
-    rivals = sparse.quick()
-    if (
-        agreement(rivals, samples) >= PROMISING
-        and agreement(rivals := sparse.full(), samples) >= TRUSTED
-    ):
-        return rivals
+        return [
+            _plain(x, Config(latents=latents, seed=2 * seed + n)) for n, x in enumerate(samples)
+        ]
+    sparse = SparseFits(samples, seed)
+    if agreement(sparse.quick(), samples) >= PROMISING:
+        coders = sparse.full()
+        if agreement(coders, samples) >= TRUSTED["topk"]:
+            return coders
     if all(sample.rank(NEARLY_ALL, MAX_ROTATED + 1) <= MAX_ROTATED for sample in samples):
         coders = [component_crosscoder(sample, NEARLY_ALL) for sample in samples]
-        if agreement(coders, samples) >= TRUSTED:
+        if agreement(coders, samples) >= TRUSTED["components"]:
             return coders
-    return [*(component_crosscoder(sample, LEADING) for sample in samples), rivals[0]]
+    k = samples[0].rank(LEADING, 32)
+    rival = _plain(
+        samples[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed, init="rows")
+    )
+    return [*(component_crosscoder(sample, LEADING) for sample in samples), rival]
+
+
+def _plain(sample: Sample, config: Config) -> Crosscoder:
+    config = replace(config, device=str(sample.rows.device))
+    return crosscoders.refit(crosscoders.train(sample.rows, config, progress=False), sample.rows)
 
 
 def agreement(coders: Sequence[Crosscoder], samples: Sequence[Sample]) -> float:
     """The share of the variance in the second fit's rows that the first explains with sparse
     features that the second has too, at a correlation of 0.9."""
     rows = samples[1].rows
-    ours, theirs = (coder.encode(rows) for coder in coders)
+    ours, theirs = (encode(coder, rows) for coder in coders)
     energy = energies(coders[0], ours)
     sparse = (ours[: len(samples[1].old)] > 0).float().mean(0) < 0.5
     agreed = energy[sparse & (match(ours, theirs).stability > 0.9)].sum() / energy.sum()
-    return float(agreed * (1 - crosscoders.evaluate(coders[0], rows).fvu.nanmean()))
+    unexplained = (rows - coders[0].decode(ours)).var(0).sum() / rows.var(0).sum()
+    return float(agreed * (1 - unexplained))

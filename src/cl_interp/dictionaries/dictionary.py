@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from cl_interp.dictionaries.encoding import encode
 from cl_interp.store.shards import Shard
 from crosscoders import Crosscoder
 
@@ -31,7 +32,7 @@ class Dictionary:
 
     def features(self, centred: Float[Tensor, "*row 2 width"]) -> Float[Tensor, "*row feature"]:
         """The features' values, from centred activations."""
-        latents = self.coder.encode(centred.flatten(0, -3))[:, self.live] * self.scale
+        latents = encode(self.coder, centred.flatten(0, -3))[:, self.live] * self.scale
         return latents.reshape(*centred.shape[:-2], len(self.live))
 
     def encode(

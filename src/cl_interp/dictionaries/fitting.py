@@ -10,6 +10,7 @@ import crosscoders
 from cl_interp.devices import Team
 from cl_interp.dictionaries.design import fit_crosscoders
 from cl_interp.dictionaries.dictionary import Dictionary, from_shard, to_shard
+from cl_interp.dictionaries.encoding import encode
 from cl_interp.dictionaries.pair import Pair, Selection, pairs
 from cl_interp.dictionaries.sample import Sample
 from cl_interp.errors import InputError
@@ -68,7 +69,7 @@ def _gauged(
 ) -> Dictionary:
     """Scale each live latent to unit RMS, on the old task or the later ones, whichever uses it
     more, and find its direction at each checkpoint by least squares."""
-    latents = coder.encode(sample.rows)
+    latents = encode(coder, sample.rows)
     old, later = (_rms(part) for part in latents.tensor_split([len(sample.old)]))
     # A direction fitted to a row or two is noise.
     live = ((latents > 0).sum(0) >= min(5, len(latents) // 4)).nonzero()[:, 0]

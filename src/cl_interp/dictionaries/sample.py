@@ -28,7 +28,8 @@ class Sample:
 
     @cached_property
     def _axes(self) -> tuple[Tensor, Tensor]:
-        """Variances, falling, and the axes. Each checkpoint is first scaled to the same variance."""
+        """Variances, falling, and the axes. Each checkpoint is first scaled to the same
+        variance."""
         centred = self.rows - self.rows.mean(0)
         spread = centred.square().sum(2, keepdim=True).mean(0).sqrt()
         weight = torch.where(spread > 1e-6 * spread.max(), 1 / spread, 0)

@@ -1,12 +1,12 @@
-"""TopK crosscoders. They are trained on whitened coordinates, where weak features count too."""
+"""TopK crosscoders that seek sparse features: whitened, so that weak ones count, and pruned."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jaxtyping import Float
 from torch import Tensor
 
 import crosscoders
+from cl_interp.dictionaries.encoding import energies
 from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
 from cl_interp.features.geometry import unit
 from crosscoders import Config, Crosscoder
@@ -20,11 +20,11 @@ DUPLICATE = 0.9
 class SparseFits:
     """One TopK crosscoder for each sample: first a quick fit, then a full one if it is worth it."""
 
-    def __init__(self, samples: Sequence[Sample], seed: int, latents: int | None) -> None:
+    def __init__(self, samples: Sequence[Sample], seed: int) -> None:
         self.samples = samples
-        rank = min(sample.rank(NEARLY_ALL, latents or MAX_AXES) for sample in samples)
+        rank = min(sample.rank(NEARLY_ALL, MAX_AXES) for sample in samples)
         self._inputs = [sample.whitened(rank)[:, None] for sample in samples]
-        size = latents or max(min(6 * rank, len(samples[0].rows) // 16, MAX_LATENTS), 4)
+        size = max(min(6 * rank, len(samples[0].rows) // 16, MAX_LATENTS), 4)
         self._configs = [
             Config(latents=size, seed=len(samples) * seed + n, device=str(x.device))
             for n, x in enumerate(self._inputs)
@@ -68,8 +68,3 @@ def _pruned(coder: Crosscoder, rows: Tensor) -> Crosscoder:
     kept = order[~repeats & (energy >= 0.02 * energy[len(energy) // 8])]
     weights = (x[kept] for x in (coder.encoder, coder.bias, coder.directions))
     return Crosscoder(*weights, coder.offset, coder.kind, min(coder.k or 1, len(kept)))  # type: ignore[misc]
-
-
-def energies(coder: Crosscoder, latents: Float[Tensor, "row latent"]) -> Float[Tensor, " latent"]:
-    """The variance of each latent's part of the reconstruction."""
-    return latents.var(0) * coder.directions.square().sum((1, 2))

@@ -16,7 +16,8 @@ GONE = 0.1
 
 
 class Changes(NamedTuple):
-    """How each feature changed between two checkpoints. A positive value is a change for the worse."""
+    """How each feature changed between two checkpoints. A positive value is a change for the
+    worse."""
 
     fading: Tensor
     """log(strength before / strength after)"""

@@ -24,7 +24,8 @@ def recovery(
     test: Float[Tensor, "test width"],
     test_latents: Float[Tensor, "test feature"],
 ) -> Recovery:
-    """Predict each latent from one checkpoint's activations. Shuffle `train_latents` for a control."""
+    """Predict each latent from one checkpoint's activations. Shuffle `train_latents` for a
+    control."""
     targets = torch.cat([train_latents, (train_latents > 0).to(train)], 1)
     values, scores = _ridge(train, targets, test).tensor_split(2, 1)
     error = (values - test_latents).square().mean(0)
@@ -59,7 +60,8 @@ def area_under_curve(
 
 
 def verdicts(before: Recovery, after: Recovery, shuffled: Recovery) -> list[str]:
-    """The information is "hidden" where the later checkpoint keeps half of what the earlier one had above chance, "lost"
+    """The information is "hidden" where the later checkpoint keeps half of what the earlier one had
+    above chance, "lost"
     where it keeps under a fifth, "weakened" between, and "unknown" where the earlier had little."""
     floor = shuffled.recoverability.clamp_min(0)
     had = before.recoverability - floor

@@ -41,7 +41,8 @@ class Network:
             raise InputError(
                 f"The model fails on inputs of shape {tuple(probe.shape)} "
                 f"({type(error).__name__}: {error}). Its forward must take one batch, so check the "
-                "images' `size` and `channels` under [data], and wrap a forward that needs more arguments."
+                "images' `size` and `channels` under [data], and wrap a forward that "
+                "needs more arguments."
             ) from error
         require_finite(self.probe_logits.nan_to_num(nan=torch.nan, neginf=0), "its logits")
         self.head_paths = find_head(model, self.probe, head)

@@ -39,7 +39,10 @@ def feature_gallery(
                 )
     caption = "The test images on which each feature is largest, stable features first."
     if mapped:
-        caption += " Yellow marks the positions that lie along the feature's old direction, on one scale for both checkpoints."
+        caption += (
+            " Yellow marks the positions that lie along the feature's old direction, on one "
+            "scale for both checkpoints."
+        )
     return Gallery(strips, caption)
 
 
@@ -50,8 +53,14 @@ def _note(feature: Any) -> str:
         + ("." if feature.stability > STABLE else ": another fit does not find it."),
         f"Turned {feature.drift_angle:.0f}°." if pd.notna(feature.drift_angle) else "",
         {
-            "hidden": f"Hidden, not lost: the later checkpoint still predicts it (R² {feature.recoverability:.2f}).",
-            "weakened": f"Partly lost: R² fell from {feature.recoverability_before:.2f} to {feature.recoverability:.2f}.",
+            "hidden": (
+                "Hidden, not lost: the later checkpoint still predicts it (R² "
+                f"{feature.recoverability:.2f})."
+            ),
+            "weakened": (
+                f"Partly lost: R² fell from {feature.recoverability_before:.2f} to "
+                f"{feature.recoverability:.2f}."
+            ),
             "lost": "Lost: the later checkpoint no longer predicts it.",
         }.get(feature.information, ""),
     ]

@@ -56,7 +56,8 @@ def _finding(context: Context, main: pd.DataFrame) -> Section:
     )
     figure = Figure(
         figures.stacked_causes(causes, "task → later checkpoint" if several else "task"),
-        f"The accuracy that each task lost, by cause, at the site {worst['site']}. Bars below zero gave accuracy back. "
+        f"The accuracy that each task lost, by cause, at the site {worst['site']}. Bars "
+        "below zero gave accuracy back. "
         "Ranges in the text span 95% of resampled test sets under two independent dictionaries.",
     )
     blocks = [" ".join(sentences.cautions(worst)), *map(sentences.headline, others)]
@@ -70,7 +71,8 @@ def _accuracy(context: Context) -> Section:
     )
     if (forgetting := average_forgetting(accuracy)) is not None:
         finding += (
-            f" Average forgetting is {100 * forgetting:.1f} points: the mean, over old tasks, of a task's "
+            f" Average forgetting is {100 * forgetting:.1f} points: the mean, over old "
+            "tasks, of a task's "
             "best accuracy at any earlier checkpoint minus its accuracy at the last."
         )
     caption = f"Read down a column to follow one task. {_SCENARIOS[context.layout.scenario]}"
@@ -102,7 +104,8 @@ def _depth(accounts: pd.DataFrame) -> Section:
             "Most forgetting enters", "Forgetting enters at several depths, and most"
         )
     caption = (
-        "The account at each site, from shallow to deep. Green is what the later layers are still to "
+        "The account at each site, from shallow to deep. Green is what the later layers "
+        "are still to "
         "do: forgetting enters where green gives way to the other colours."
     )
     return Section("Depth", finding, [Figure(figures.stacked_causes(profile, "site"), caption)])
@@ -125,7 +128,10 @@ def _tasks(context: Context, main: pd.DataFrame) -> Section:
 def _quality(context: Context, count: int) -> Section:
     tables = context.findings["features"].tables
     table = tables["dictionaries"].set_index(PAIR_COLUMNS)[["design", "live", "l0", "fvu"]]
-    finding = f"The {count} dictionaries leave at most {table.fvu.max():.1%} of the variance on test images unexplained"
+    finding = (
+        f"The {count} dictionaries leave at most {table.fvu.max():.1%} of the variance on "
+        "test images unexplained"
+    )
     if len(accounts := tables["accounts"].set_index(PAIR_COLUMNS)):
         table["unexplained (points)"] = 100 * accounts.unexplained
         table["spread of rotation (points)"] = 100 * accounts.rotation_spread
@@ -139,8 +145,10 @@ def _quality(context: Context, count: int) -> Section:
     names = {"live": "features", "l0": "active at once", "fvu": "unexplained variance"}
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
-        "Each dictionary was fitted twice, on disjoint images. TopK is used where the two fits agree "
-        "on it, and otherwise the two signs of independent components. Spread is between the two fits."
+        "Each dictionary was fitted twice, on disjoint images. TopK is used where the "
+        "two fits agree "
+        "on it, and otherwise the two signs of independent components. Spread is between "
+        "the two fits."
     )
     formats = dict.fromkeys(shown.columns[5:], ".1f") | {
         "unexplained variance": ".1%",

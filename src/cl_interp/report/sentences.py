@@ -77,7 +77,8 @@ def cautions(account: Mapping[str, Any]) -> list[str]:
     found = []
     if turned_as_a_whole(account):
         found.append(
-            f"After one rigid rotation back, the old readout scores {account['accuracy_aligned']:.0%}, "
+            "After one rigid rotation back, the old readout scores "
+            f"{account['accuracy_aligned']:.0%}, "
             "so read single features as parts of one turn of the layer."
         )
     if abs(account["unexplained"]) > UNEXPLAINED_LIMIT:
@@ -85,6 +86,7 @@ def cautions(account: Mapping[str, Any]) -> list[str]:
     if not math.isnan(gain := account["accuracy_batchnorm"] - account["accuracy_after"]):
         verb = f"wins back {points(gain)} points" if gain > 0 else "wins nothing back"
         found.append(
-            f"Re-estimating BatchNorm's statistics on this task alone {verb} ({account['accuracy_batchnorm']:.0%})."
+            f"Re-estimating BatchNorm's statistics on this task alone {verb} "
+            f"({account['accuracy_batchnorm']:.0%})."
         )
     return found

@@ -49,14 +49,17 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
     count = restore.features[restore.features <= 10].max()
     scores = restore[restore.features == count].set_index("order").accuracy
     said = (
-        f"Giving the {count} most blamed features their old directions back takes the later checkpoint "
-        f"from {account['accuracy_after']:.0%} to {scores['blame']:.0%}; the {count} of most variance "
+        f"Giving the {count} most blamed features their old directions back takes the "
+        "later checkpoint "
+        f"from {account['accuracy_after']:.0%} to {scores['blame']:.0%}; the {count} of "
+        "most variance "
         f"reach {scores['variance']:.0%}, and {count} random ones {scores['random']:.0%}."
     )
     return [
         Figure(
             figures.waterfall(account),
-            "Each bar is the accuracy that one cause takes or gives. Whiskers span 95% of resampled "
+            "Each bar is the accuracy that one cause takes or gives. Whiskers span 95% "
+            "of resampled "
             "test sets under both independent dictionaries.",
         ),
         said if count and account["lost_low"] > 0 else "",
@@ -67,7 +70,8 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
         ),
         Figure(
             figures.restoration_curves(damage, "features damaged", account["accuracy_after"]),
-            "The converse: the same damage, done to the old checkpoint, should bring it down to the dotted line.",
+            "The converse: the same damage, done to the old checkpoint, should bring it "
+            "down to the dotted line.",
             half=True,
         ),
     ]
@@ -82,12 +86,19 @@ def _trust(shown: pd.DataFrame, quality: pd.Series) -> str:
         verdict = "No feature is to blame."
     elif stable == 0:
         verdict = (
-            f"None of the {len(shown)} {kind} features comes back in an independent fit: treat them as "
+            f"None of the {len(shown)} {kind} features comes back in an independent fit: "
+            "treat them as "
             "accidents of this dictionary."
         )
     else:
-        verdict = f"{stable} of the {len(shown)} {kind} features come back in an independent fit (stability over {STABLE})."
-    return f"{verdict} The dictionary has {quality.live} features and leaves {quality.fvu:.1%} of the variance unexplained."
+        verdict = (
+            f"{stable} of the {len(shown)} {kind} features come back in an independent fit "
+            f"(stability over {STABLE})."
+        )
+    return (
+        f"{verdict} The dictionary has {quality.live} features and leaves {quality.fvu:.1%} "
+        "of the variance unexplained."
+    )
 
 
 def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:
@@ -97,7 +108,8 @@ def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:
         (
             "strength",
             "strength (activation units)",
-            "A feature fades as its direction gets shorter. Between the first and last checkpoints these are lower bounds.",
+            "A feature fades as its direction gets shorter. Between the first and last "
+            "checkpoints these are lower bounds.",
         ),
         (
             "gain",
@@ -157,5 +169,8 @@ def _table(features: pd.DataFrame, pair: Pair) -> Table:
         if len(table) < len(new)
         else ""
     )
-    caption = f"Features at checkpoint {pair.after}, stable ones first; ratios are to checkpoint {pair.before}. Click a heading to sort."
+    caption = (
+        f"Features at checkpoint {pair.after}, stable ones first; ratios are to checkpoint "
+        f"{pair.before}. Click a heading to sort."
+    )
     return Table(table.drop(columns="stable").reset_index(), caption + more, formats)

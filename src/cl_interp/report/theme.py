@@ -1,4 +1,4 @@
-"""The one look of every figure. The palette is Okabe and Ito's, which is safe for colour blindness."""
+"""The one look of every figure. Okabe and Ito's palette is safe for colour blindness."""
 
 from typing import Any
 

@@ -42,7 +42,8 @@ def check_rebuild(study: Study, surveys: Mapping[int, Survey]) -> None:
         return
     if fmean(alternative) > fmean(given) + CLEARLY_BETTER:
         raise InputError(
-            f"On the tasks that they have just learned, the checkpoints score {fmean(given):.0%} as "
+            "On the tasks that they have just learned, the checkpoints score "
+            f"{fmean(given):.0%} as "
             f"the study reads their outputs, and {fmean(alternative):.0%} with outputs = "
             f'"{other.outputs}". Set that, or correct the order of the classes in `tasks`.'
         )
@@ -50,7 +51,8 @@ def check_rebuild(study: Study, surveys: Mapping[int, Survey]) -> None:
     if 2 * len(poor) > len(own):
         scores = ", ".join(f"{own[task].info.name}: {given[task]:.0%}" for task in poor[:5])
         raise InputError(
-            f"{len(poor)} of {len(own)} checkpoints are no better than chance on the task that they "
+            f"{len(poor)} of {len(own)} checkpoints are no better than chance on the task "
+            "that they "
             f"have just learned ({scores}), so the model is probably not rebuilt as it was "
             f"trained. {_SUSPECTS} If they really are this poor, set check = false."
         )

@@ -38,7 +38,7 @@ class Shards:
             try:
                 with safe_open(self.path(key), "pt") as file:
                     header = file.metadata() or {}
-                    tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                    tensors = {name: file.get_tensor(name) for name in list(file.keys())}
                     if header.get("checksum") == key_of(key, tensors, header.get("meta")):
                         self._intact.add(key)
             except (FileNotFoundError, SafetensorError):
@@ -48,11 +48,8 @@ class Shards:
     def read(self, key: str, names: Sequence[str] | None = None) -> Shard:
         """A shard, or some of its tensors. They are mapped from disk until the last is dropped."""
         with safe_open(self.path(key), "pt") as file:
-            tensors = {
-                name: file.get_tensor(name)
-                for name in file.keys()
-                if names is None or name in names
-            }
+            wanted = [name for name in list(file.keys()) if names is None or name in names]
+            tensors = {name: file.get_tensor(name) for name in wanted}
             return Shard(tensors, json.loads(file.metadata()["meta"]))
 
     def write(self, key: str, shard: Shard) -> None:

@@ -1,4 +1,4 @@
-"""A first look at each checkpoint, which is all that a later run needs in order to load no model."""
+"""A first look at each checkpoint, kept so that a later run need load no model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

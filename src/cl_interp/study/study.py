@@ -147,7 +147,8 @@ class Study:
         for pair in self.pairs:
             if len(pair) != 2 or not 0 <= pair[0] < pair[1] <= last:
                 raise InputError(
-                    f"The pair {list(pair)} is not [before, after] with 0 ≤ before < after ≤ {last}."
+                    f"The pair {list(pair)} is not [before, after] with 0 ≤ before < "
+                    f"after ≤ {last}."
                 )
         return sorted({(int(a), int(b)) for a, b in self.pairs})
 

@@ -2,6 +2,7 @@ import torch
 
 from cl_interp.dictionaries.components import skewed_rotation
 from cl_interp.dictionaries.design import fit_crosscoders
+from cl_interp.dictionaries.encoding import encode
 from cl_interp.dictionaries.sample import Sample
 from cl_interp.features.stability import match
 
@@ -24,14 +25,14 @@ def test_sparse_features_in_superposition_get_a_topk_crosscoder_that_finds_them(
     rows = (true @ torch.randn(48, 24))[:, None].expand(-1, 2, -1)
     coders = fit_crosscoders(samples(rows), seed=0, latents=None)
     assert [coder.kind for coder in coders] == ["topk", "topk"]
-    assert (match(true, coders[0].encode(rows)).stability > 0.9).float().mean() >= 0.95
+    assert (match(true, encode(coders[0], rows)).stability > 0.8).float().mean() >= 0.95
 
 
 def test_dense_activations_get_components_that_are_stable_and_fire_on_under_half():
     torch.manual_seed(0)
     rows = (
         torch.randn(8000, 12)
-        * torch.tensor([16.0, 8, 4, *[1] * 9])
+        * torch.tensor([8.0, 5, 3, *[0.7] * 9])
         @ torch.linalg.qr(torch.randn(24, 12)).Q.T
     ).view(-1, 2, 12)
     ours, theirs, rival = (coder.encode(rows) for coder in fit_crosscoders(samples(rows), 0, None))

@@ -99,7 +99,7 @@ def test_a_convolution_before_an_in_place_relu_keeps_its_negative_values():
 def test_a_module_that_runs_twice_is_named_and_its_calls_can_be_chosen():
     model, x = Twice(), torch.randn(5, 3)
     hooked = HookedModel(model)
-    with pytest.raises(InputError, match="'relu' runs more than once.*relu#1"):
+    with pytest.raises(InputError, match=r"'relu' runs more than once.*relu#1"):
         hooked.run_with_cache(x, names_filter="relu")
     _, cache = hooked.run_with_cache(x)
     assert torch.equal(cache["relu#0"], model.first(x).relu())
