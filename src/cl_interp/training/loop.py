@@ -2,27 +2,26 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import safetensors.torch
 import torch
-from jaxtyping import Float, Int
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from cl_interp.checkpoints.checkpoint import Checkpoint
 from cl_interp.devices import default_device
-from cl_interp.errors import InputError
+from cl_interp.errors import InputError, suggest
 from cl_interp.files import write_file
 from cl_interp.keys import key_of
-from cl_interp.models.heads import find_head
-from cl_interp.models.outputs import logits_of
 from cl_interp.progress import progress
 from cl_interp.study.layout import Layout
 from cl_interp.study.study import Study, Task
+from cl_interp.training.method import Criterion, Learner, Method
 
 
 @dataclass(frozen=True)
@@ -37,61 +36,14 @@ class Schedule:
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
     augment: Callable[[Tensor], Tensor] | None = None
     """Applied to each batch of inputs."""
-
-
-@dataclass
-class Learner:
-    """What a method sees: the model, and the task that it is learning."""
-
-    model: nn.Module
-    layout: Layout
-    task: int
-    inputs: Tensor
-    targets: Int[Tensor, " image"]
-    ids: Int[Tensor, " image"]
-    augment: Callable[[Tensor], Tensor]
-    epoch: int = 0
+    criterion: Criterion = "cross-entropy"
+    """Or "squared": half the squared distance from the one-hot target."""
 
     def __post_init__(self) -> None:
-        choices = [self.layout.choices(task, self.task) for task in range(self.task + 1)]
-        self._allowed = torch.zeros(len(choices), max(int(c.max()) for c in choices) + 1).bool()
-        for task, columns in enumerate(choices):
-            self._allowed[task, columns] = True
-        self._allowed = self._allowed.to(self.targets.device)
-
-    def logits(self, inputs: Tensor) -> Float[Tensor, "image output"]:
-        """The model's logits, as far as the last output in use."""
-        return logits_of(self.model(inputs))[:, : self._allowed.shape[1]]
-
-    def masked(self, logits: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """Logits with the outputs that each image's task (by default the current) cannot choose
-        put out of reach."""
-        return logits.masked_fill(~self._allowed[self.task if tasks is None else tasks], -1e4)
-
-    def cross_entropy(self, inputs: Tensor, targets: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """The scenario's usual loss."""
-        return nn.functional.cross_entropy(self.masked(self.logits(inputs), tasks), targets)
-
-
-class Method:
-    """Plain fine-tuning. Another method overrides some of these steps."""
-
-    def begin(self, learner: Learner) -> None:
-        """Before a task."""
-
-    def loss(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss on one batch of the current task."""
-        return learner.cross_entropy(inputs, targets)
-
-    def stepped(self, learner: Learner) -> None:
-        """After each optimiser step."""
-
-    def end(self, learner: Learner) -> None:
-        """After a task. A resumed run calls `begin` and `end` on each saved task, with no steps."""
-
-    def replayed(self) -> list[int]:
-        """The ids of the old rows that are replayed during the current task."""
-        return []
+        if min(self.epochs, self.batch_size) < 1:
+            raise InputError("A schedule needs `epochs` and `batch_size` of at least 1.")
+        if self.criterion not in (known := get_args(Criterion)):
+            raise InputError(f"Unknown `criterion`. {suggest(self.criterion, known)}")
 
 
 def train(
@@ -111,20 +63,16 @@ def train(
     """
     method, schedule, device = method or Method(), schedule or Schedule(), default_device()
     study = Study(scenario=scenario, tasks=tasks, checkpoints=[model] * len(tasks), **settings)
-    initial, model = copy.deepcopy(model), copy.deepcopy(model).to(device)
-    key = key_of(
-        initial.state_dict(), scenario, study.seed, _described(method), _described(schedule)
-    )
+    model = copy.deepcopy(model).to(device)
+    key = key_of(model.state_dict(), scenario, study.seed, described(method), described(schedule))
     checkpoints: list[Checkpoint | Callable[..., Any]] = []
     replay = []
     for task in study.layout.tasks:
         examples = study.examples(task, "train")
         inputs, labels = examples.read(range(len(examples)))
         targets, key = study.layout.targets(labels), key_of(key, inputs, labels)
-        augment = schedule.augment or (lambda x: x)
-        learner = Learner(
-            model, study.layout, task, inputs.to(device), targets.to(device), examples.ids, augment
-        )
+        learner = _learner(model, study.layout, task, inputs, targets, examples.ids, schedule)
+        learner.head_path = study.head
         path = Path(out, f"task_{task}.safetensors") if out else None
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(study.seed * 1000 + task)
@@ -144,16 +92,58 @@ def train(
     return replace(study, checkpoints=checkpoints, replay=replay if any(replay) else None)
 
 
+def train_stream(
+    model: nn.Module,
+    tasks: Iterable[tuple[Tensor, Tensor]],
+    classes: int,
+    method: Method | None = None,
+    schedule: Schedule | None = None,
+    head: str | None = None,
+) -> Iterator[Learner]:
+    """Train `model` itself, where it is, on any number of tasks that share `classes` outputs.
+
+    Each task is its inputs and targets. This yields after each, keeps no checkpoint, and draws on
+    torch's own random generator.
+    """
+    method, schedule, labels = method or Method(), schedule or Schedule(), tuple(range(classes))
+    layout, rows = Layout("domain", (labels,), {label: str(label) for label in labels}), 0
+    for task, (inputs, targets) in enumerate(tasks):
+        ids = torch.arange(rows, rows := rows + len(inputs))
+        layout = replace(layout, classes=(labels,) * (task + 1))
+        learner = _learner(model, layout, task, inputs, targets, ids, schedule)
+        learner.head_path = head
+        method.begin(learner)
+        _learn(learner, method, schedule)
+        model.eval()
+        method.end(learner)
+        yield learner
+
+
+def _learner(
+    model: nn.Module,
+    layout: Layout,
+    task: int,
+    inputs: Tensor,
+    targets: Tensor,
+    ids: Tensor,
+    schedule: Schedule,
+) -> Learner:
+    inputs, targets = (x.to(next(model.parameters()).device) for x in (inputs, targets))
+    augment = schedule.augment or (lambda x: x)
+    return Learner(model, layout, task, inputs, targets, ids, augment, criterion=schedule.criterion)
+
+
 def _learn(learner: Learner, method: Method, schedule: Schedule) -> None:
-    model, images = learner.model, len(learner.inputs)
-    head = find_head(model, learner.inputs[:4]) if learner.layout.scenario == "task" else []
-    spared = {weight for path in head for weight in model.get_submodule(path).parameters()}
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    model, images, weights = learner.model, len(learner.inputs), learner.weights
+    head = learner.head if learner.layout.scenario == "task" else []
+    spared = {weight for module in head for weight in module.parameters()}
     groups = [
         {"params": [w for w in weights if w not in spared], "weight_decay": schedule.weight_decay},
         {"params": [w for w in weights if w in spared], "weight_decay": 0.0},
     ]
-    optimizer = schedule.optimizer(groups, lr=schedule.learning_rate, fused=True)
+    optimizer = learner.optimizer = schedule.optimizer(
+        groups, lr=schedule.learning_rate, fused=True
+    )
     batches = math.ceil(images / schedule.batch_size)
     steps = schedule.epochs * batches
     rate = torch.optim.lr_scheduler.LambdaLR(
@@ -161,7 +151,7 @@ def _learn(learner: Learner, method: Method, schedule: Schedule) -> None:
     )
     model.train()
     with progress(None, f"Training task {learner.task}", "steps", total=steps) as bar:
-        for learner.epoch in range(schedule.epochs):  # noqa: B020
+        for learner.epoch in range(schedule.epochs):
             for rows in torch.randperm(images).to(learner.targets.device).tensor_split(batches):
                 optimizer.zero_grad()
                 inputs = learner.augment(learner.inputs[rows])
@@ -176,11 +166,17 @@ def _learn(learner: Learner, method: Method, schedule: Schedule) -> None:
         raise InputError(f"Training diverged on task {learner.task}. Lower the learning rate.")
 
 
-def _described(settings: object) -> list[Any]:
-    """An object's class and public values, free of memory addresses."""
-    public = {name: x for name, x in vars(settings).items() if not name.startswith("_")}
-    plain = {name: getattr(x, "__qualname__", x) for name, x in public.items()}
-    return [type(settings).__qualname__, plain]
+def described(settings: Any) -> Any:
+    """Settings as plain values, free of memory addresses, for use in a key."""
+    if isinstance(settings, partial):
+        return [described(settings.func), described(settings.args), described(settings.keywords)]
+    if isinstance(settings, Method) or (is_dataclass(settings) and not isinstance(settings, type)):
+        return [type(settings).__qualname__, described(vars(settings))]
+    if isinstance(settings, dict):
+        return {name: described(x) for name, x in settings.items() if str(name)[:1] != "_"}
+    if isinstance(settings, list | tuple):
+        return [described(x) for x in settings]
+    return getattr(settings, "__qualname__", settings)
 
 
 def _saved(path: Path, key: str) -> dict[str, Tensor]:

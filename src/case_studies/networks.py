@@ -1,0 +1,105 @@
+"""The networks. Each builder takes the inputs' shape and the number of outputs."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+Builder = Callable[[Sequence[int], int], nn.Module]
+
+
+def mlp(
+    shape: Sequence[int], outputs: int, width: int = 256, depth: int = 2, activation: str = "relu"
+) -> nn.Sequential:
+    """`depth` hidden layers. Those after the first start orthogonal."""
+    unit, gain = {"relu": nn.ReLU, "tanh": nn.Tanh}[activation], nn.init.calculate_gain(activation)
+    first = nn.Linear(math.prod(shape), width)
+    nn.init.normal_(first.weight, std=gain / math.sqrt(first.in_features))
+    model = nn.Sequential(nn.Flatten(), first, unit())
+    for _ in range(depth - 1):
+        layer = nn.Linear(width, width)
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+        model.extend([layer, unit()])
+    return model.append(nn.Linear(width, outputs))
+
+
+def convnet(shape: Sequence[int], outputs: int, width: int = 128) -> nn.Sequential:
+    """Three convolutions and two hidden layers."""
+    model = nn.Sequential()
+    for pair in pairwise([shape[0], width // 4, width // 2, width]):
+        model.extend([nn.Conv2d(*pair, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)])
+    return model.extend(mlp([width, shape[1] // 8, shape[2] // 8], outputs, width))
+
+
+def vit(
+    shape: Sequence[int], outputs: int, width: int = 96, depth: int = 4, grid: int = 4
+) -> nn.Module:
+    """A vision transformer on `grid` by `grid` patches."""
+    from timm.models import VisionTransformer
+
+    return VisionTransformer(
+        img_size=shape[1],
+        patch_size=shape[1] // grid,
+        in_chans=shape[0],
+        num_classes=outputs,
+        embed_dim=width,
+        depth=depth,
+        num_heads=max(width // 32, 1),
+    )
+
+
+def resnet(
+    shape: Sequence[int],
+    outputs: int,
+    widths: Sequence[int] = (16, 32, 64),
+    blocks: int = 1,
+    stride: int = 2,
+) -> nn.Sequential:
+    """A ResNet for small images. Four stages of two blocks, from width 64, make ResNet-18."""
+    from timm.models.resnet import BasicBlock, downsample_conv
+
+    def stage(inputs: int, width: int) -> nn.Sequential:
+        shrink = (2, downsample_conv(inputs, width, 1, 2)) if inputs != width else ()
+        rest = (BasicBlock(width, width) for _ in range(blocks - 1))
+        return nn.Sequential(BasicBlock(inputs, width, *shrink), *rest)
+
+    stem = nn.Conv2d(shape[0], widths[0], 3, stride, padding=1, bias=False)
+    stages = (stage(*pair) for pair in pairwise([widths[0], *widths]))
+    return nn.Sequential(
+        OrderedDict(
+            stem=nn.Sequential(stem, nn.BatchNorm2d(widths[0]), nn.ReLU()),
+            **{f"layer{n}": module for n, module in enumerate(stages, 1)},
+            pool=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+            fc=nn.Linear(widths[-1], outputs),
+        )
+    )
+
+
+def from_timm(
+    shape: Sequence[int], outputs: int, name: str, pretrained: bool = True, size: int | None = None
+) -> nn.Module:
+    """A timm model with a new head, on images enlarged to `size`."""
+    import timm
+
+    model = timm.create_model(name, pretrained, num_classes=outputs, in_chans=shape[0])
+    if size is None:
+        return model
+    return nn.Sequential(OrderedDict(resize=nn.Upsample(size, mode="bilinear"), net=model))
+
+
+class Adapted(nn.Module):
+    """A linear layer plus a low-rank adapter that starts at zero."""
+
+    def __init__(self, layer: nn.Linear, rank: int) -> None:
+        super().__init__()
+        self.layer = layer
+        self.down = nn.Linear(layer.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, layer.out_features, bias=False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The layer's output, corrected."""
+        return self.layer(inputs) + self.up(self.down(inputs))
