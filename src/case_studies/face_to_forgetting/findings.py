@@ -1,0 +1,170 @@
+"""The paper's claims and our figures. Accounts are at the head's input unless a layer is named."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from case_studies.claims import OURS, Claim
+from case_studies.figures import curves, interval_table
+from case_studies.sweep import Results
+from cl_interp.features.account import CAUSES
+from cl_interp.report.figures import stacked_causes
+from cl_interp.report.page import Figure, Section, Table
+from cl_interp.report.theme import FATE_COLOURS, themed
+
+LAYERS = "ViT by layer"
+VARIED = ("weight decay 5", "rate ÷ 10", "rate × 3", "4× longer", "not pretrained", "pretrained")
+SECOND_HAND = "known to us only second-hand"
+
+
+def account(results: Results, experiment: str, expression: str) -> pd.Series:
+    """An expression of the causes, as a mean over old tasks, for each seed."""
+    return results.by_seed(experiment, "accounts", expression, "site == 'features'")
+
+
+def mean_causes(results: Results, experiments: Sequence[str]) -> pd.DataFrame:
+    """The mean account of each experiment, as `stacked_causes` takes it."""
+    means = {x: {c: account(results, x, c).mean() for c in ("lost", *CAUSES)} for x in experiments}
+    return pd.DataFrame(means).T / 100
+
+
+def claims(results: Results) -> list[Claim]:
+    """The paper's mechanisms, then the search for a setting in which fading leads."""
+    at, blamed = partial(account, results), partial(results.by_seed, "ViT", "blamed")
+
+    def fading_leads(statement: str, experiment: str, paper: str) -> Claim:
+        values = at(experiment, "fading - rotation")
+        return Claim(statement, "fading − rotation (points)", values, above=0, paper=paper)
+
+    layers, depths = _layers(results), _depths(results)
+    ends = layers[layers.site != "features"].groupby("seed").features.agg(["first", "last"])
+    slopes = {
+        seed: np.polyfit(np.log2(rows.depth), rows.lost, 1)[0] if len(rows) > 1 else np.nan
+        for seed, rows in depths.groupby("seed")
+    }
+    ran = [experiment.name for experiment in results.experiments]
+    return [
+        Claim(
+            "A ViT forgets because its features' encodings change",
+            "fading + rotation, as a share of the loss (%)",
+            100 * at("ViT", "fading + rotation") / at("ViT", "lost"),
+            above=50,
+        ),
+        Claim(
+            "Forgotten features lose capacity",
+            "the ten most blamed features' capacity, after over before",
+            blamed("capacity"),
+            below=1,
+        ),
+        Claim(
+            "Forgotten features turn away from their readout",
+            "the rise in their readout angle (degrees)",
+            blamed("readout_angle"),
+            above=0,
+        ),
+        fading_leads("A ViT's features mostly fade", "ViT", SECOND_HAND),
+        fading_leads("A ResNet's features mostly fade", "ResNet", OURS),
+        *(fading_leads(f"Fading leads: {x}", x, OURS) for x in VARIED if x in ran),
+        Claim(
+            "Later blocks' features cost more accuracy",
+            "fading + rotation, last block − first block (points)",
+            ends["last"] - ends["first"],
+            above=0,
+            paper=OURS,
+        ),
+        Claim(
+            "Depth makes forgetting worse, in ViTs too",
+            "points lost for each doubling of depth",
+            pd.Series(slopes, dtype=float),
+            above=0,
+            paper="shown on its toy model",
+        ),
+    ]
+
+
+def sections(results: Results) -> list[Section]:
+    """Causes and fates by setting, then by layer and by depth."""
+    ran = [experiment.name for experiment in results.experiments]
+    names = [x for x in ("ViT", "ResNet", *VARIED) if x in ran]
+    causes, layers = mean_causes(results, names), _layers(results)
+    by_layer = layers.groupby("site", sort=False)[["lost", *CAUSES]].mean() / 100
+    details = {
+        name: {
+            "accuracy when learned (%)": results.by_seed(name, "accuracy", "learned"),
+            "lost (points)": account(results, name, "lost"),
+            "won back by one rotation": account(results, name, "accuracy_aligned - accuracy_after"),
+            "strength ratio": results.by_seed(name, "blamed", "strength"),
+            "drift angle": results.by_seed(name, "blamed", "drift_angle"),
+            "stability": results.by_seed(name, "blamed", "stability"),
+        }
+        for name in names
+    }
+    by_depth = _depths(results).melt(["seed", "depth"], ["lost", "rotation", "fading"])
+    depth = curves(by_depth, ("depth", "blocks"), ("value", "accuracy lost (points)"), "variable")
+    largest = causes[list(CAUSES)].idxmax(axis=1)
+    return [
+        Section(
+            "Fading, overlap or misalignment?",
+            "The largest cause: "
+            + "; ".join(f"{c} ({', '.join(x.index)})" for c, x in largest.groupby(largest))
+            + ".",
+            [
+                Figure(stacked_causes(causes, "setting"), "The causes sum to the net loss."),
+                Figure(_fates(results, names), "The blame, by what became of the feature."),
+                Table(
+                    interval_table(details, "setting"),
+                    "Means with 95% intervals. One rotation is the best orthogonal map of the whole "
+                    "layer. The last three columns are medians of the ten most blamed features.",
+                ),
+            ],
+        ),
+        Section(
+            "Layers and depth",
+            "At an inner site, `readout` holds all that the later layers do.",
+            [
+                Figure(stacked_causes(by_layer, "site"), "The first task's account by site.", True),
+                Figure(
+                    depth.update_xaxes(type="log", tickvals=by_depth.depth.unique().tolist()),
+                    "ViTs of growing depth. Bands span the seeds.",
+                    True,
+                ),
+            ],
+        ),
+    ]
+
+
+def _layers(results: Results) -> pd.DataFrame:
+    rows = results.tables["accounts"].query("experiment == @LAYERS")
+    return rows.assign(features=rows.fading + rows.rotation)
+
+
+def _depths(results: Results) -> pd.DataFrame:
+    experiments: Any = results.experiments
+    depths = {
+        x.name: x.network.keywords["depth"]
+        for x in experiments
+        if x.name == "ViT" or x.name.startswith("depth")
+    }
+    rows = (
+        results.tables["accounts"]
+        .assign(depth=lambda x: x.experiment.map(depths))
+        .dropna(subset="depth")
+    )
+    return rows.groupby(["seed", "depth"], as_index=False)[["lost", "rotation", "fading"]].mean()
+
+
+def _fates(results: Results, names: Sequence[str]) -> go.Figure:
+    table = results.tables["fates"].pivot_table(
+        "share", ["experiment", "seed"], "fate", fill_value=0
+    )
+    shares = table.groupby("experiment").mean().loc[list(names)]
+    bars = [
+        go.Bar(x=list(names), y=shares[fate].tolist(), name=fate, marker_color=colour)
+        for fate, colour in FATE_COLOURS.items()
+        if fate in shares
+    ]
+    return themed(*bars, x="setting", y="share of the blame (%)", barmode="stack")

@@ -1,0 +1,150 @@
+"""Replay with buffers of every size, in the three scenarios."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from case_studies.data import DIGITS, Data, Images, flip
+from case_studies.networks import Builder, from_timm, resnet
+from case_studies.sweep import Experiment, Tables
+from cl_interp.analyses import collapse, probes
+from cl_interp.devices import Team
+from cl_interp.pipeline import run_until
+from cl_interp.training import Learner, Replay, Schedule, train
+
+BUFFERS = (0, 1, 5, 10, 100)
+SCENARIOS = ("class", "domain", "task")
+WATCHED = "class, 5%"
+"""The experiment in which collapse is followed from epoch to epoch."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replayed(Experiment):
+    """Train with a buffer of `buffer` per cent of each old class, then probe and measure collapse."""
+
+    network: Builder
+    schedule: Schedule
+    tasks: int
+    classes: int
+    """In each task."""
+    scenario: str = "class"
+    buffer: int = 0
+
+    def run(self, images: Images, seed: int, scratch: Path) -> Tables:
+        """The tables of the `probes` and `collapse` analyses, cut down to what the claims read."""
+        tasks = images.split(self.tasks, self.classes)
+        kept = math.ceil(len(tasks[0].train) / self.classes * self.buffer / 100)
+        method = WatchedReplay(kept) if self.name == WATCHED else Replay(kept)
+        outputs = self.classes * (1 if self.scenario == "domain" else self.tasks)
+        study = train(
+            self.network(images.shape, outputs),
+            tasks,
+            scenario=self.scenario,
+            method=method,
+            schedule=self.schedule,
+            seed=seed,
+            pairs=(),
+            check=False,
+        )
+        context = run_until("record", study, scratch, Team()).context
+        probed, geometry = (x.ANALYSIS.compute(context).tables for x in (probes, collapse))
+        scores = probed["accuracy"].query("checkpoint == checkpoint.max()").set_index("task")
+        scores = 100 * scores[["network", "probe", "shallow", "deep"]]
+        classes = geometry["classes"].groupby(["checkpoint", "task", "status"])
+        tables = {
+            "forgetting": scores.iloc[:-1].reset_index(),
+            "final": scores[["network", "probe"]].mean().to_frame().T,
+            "means": classes[["norm", "outside", "share", "mixture"]].mean().reset_index(),
+            "measures": geometry["measures"].query("task.isna() or task == checkpoint"),
+            "ranks": geometry["ranks"].query("checkpoint == checkpoint.max()"),
+            "spectrum": geometry["spectrum"].query("checkpoint == checkpoint.max()"),
+        }
+        tables |= {name: probed[name] for name in ("buffer", "lda", "repair") if name in probed}
+        if isinstance(method, WatchedReplay):
+            tables["epochs"] = pd.DataFrame(method.history)
+        return tables
+
+
+class WatchedReplay(Replay):
+    """Replay that notes the current task's NC1 as each epoch begins, and at the end."""
+
+    def begin(self, learner: Learner) -> None:
+        super().begin(learner)
+        self._history: list[dict] = self._history if learner.task else []
+        self._note(learner, 0)
+
+    def stepped(self, learner: Learner) -> None:
+        if learner.epoch > self._history[-1]["epoch"]:
+            self._note(learner, learner.epoch)
+
+    def end(self, learner: Learner) -> None:
+        self._note(learner, learner.epoch + 1)
+        super().end(learner)
+
+    @property
+    def history(self) -> list[dict]:
+        """The notes so far."""
+        return self._history
+
+    @torch.no_grad()
+    def _note(self, learner: Learner, epoch: int) -> None:
+        training = learner.model.training
+        learner.model.eval()
+        features = torch.cat([learner.features(x) for x in learner.inputs.split(1024)])
+        learner.model.train(training)
+        nc1 = collapse.neural_collapse(collapse.class_moments(features, learner.targets)).nc1
+        self._history.append({"task": learner.task, "epoch": epoch, "nc1": nc1})
+
+
+def experiments(scale: str) -> list[Replayed]:
+    """Each scenario at each buffer size; then weight decay, and pretraining, at 0% and 5%."""
+    base = Replayed(
+        name="",
+        data=Data("uoft-cs/cifar100", 200),
+        network=partial(resnet),
+        schedule=Schedule(25, learning_rate=3e-3, weight_decay=0.05, augment=flip),
+        tasks=5,
+        classes=10,
+    )
+    if scale == "smoke":
+        data, schedule = Data(DIGITS, 40, 20, size=8, channels=1), Schedule(2, 40, 3e-2)
+        network = partial(resnet, widths=(4, 12))
+        base = replace(base, data=data, network=network, schedule=schedule, tasks=3, classes=3)
+    if scale == "paper":
+        network = partial(resnet, widths=(64, 128, 256, 512), blocks=2, stride=1)
+        schedule = replace(base.schedule, epochs=200, learning_rate=1e-3)
+        data = Data("uoft-cs/cifar100")
+        base = replace(base, data=data, network=network, schedule=schedule, tasks=10)
+
+    found = _buffers(base, "")
+    for label, decay in (("no decay", 0.0), ("strong decay", 2.0)):
+        found.append(replace(base, name=label, schedule=replace(base.schedule, weight_decay=decay)))
+    if scale == "smoke":
+        return found
+    name, size = ("resnet18.a1_in1k", None) if scale == "cpu" else ("resnet50.a1_in1k", 224)
+    tuning = replace(base.schedule, epochs=base.schedule.epochs // 5, learning_rate=1e-3)
+    for label, pretrained in (("pretrained", True), ("not pretrained", False)):
+        network = partial(from_timm, name=name, pretrained=pretrained, size=size)
+        tuned = replace(base, network=network, schedule=tuning)
+        found += [replace(tuned, name=f"{label}, {n}%", buffer=n) for n in (0, 5)]
+    if scale == "paper":
+        tiny, birds = (
+            Data("zh-plus/tiny-imagenet", size=64),
+            Data("bentrevett/caltech-ucsd-birds-200-2011", size=224),
+        )
+        found += _buffers(replace(base, data=tiny, classes=20), "Tiny-ImageNet: ")
+        network = partial(from_timm, name=name)
+        found += _buffers(replace(tuned, data=birds, classes=20, network=network), "CUB-200: ")
+    return found
+
+
+def _buffers(base: Replayed, prefix: str) -> list[Replayed]:
+    return [
+        replace(base, name=f"{prefix}{scenario}, {n}%", scenario=scenario, buffer=n)
+        for scenario in SCENARIOS
+        for n in BUFFERS
+    ]
