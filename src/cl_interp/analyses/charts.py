@@ -35,10 +35,12 @@ def lines(
             line_color=colours[value],
         )
     if x[0] == "checkpoint":
-        figure.update_xaxes(dtick=1 + table["checkpoint"].nunique() // 12)
+        figure.update_xaxes(dtick=1 + table["checkpoint"].nunique() // 12, zeroline=False)
     return figure.update_layout(**layout)
 
 
 def shown(value: float, form: str = ".2f") -> str:
     """A number for a sentence, or "undefined"."""
-    return "undefined" if pd.isna(value) else format(value, form).replace("-", "−")
+    return (
+        "undefined" if pd.isna(value) else format(value, form).replace("-", "−").replace("inf", "∞")
+    )

@@ -1,5 +1,6 @@
 """The conditions under which a model's Jacobian products can be taken."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
@@ -17,8 +18,11 @@ def differentiating(model: object) -> Iterator[None]:
     cudnn = torch.backends.cudnn
     with (
         evaluating(model) if isinstance(model, nn.Module) else nullcontext(),
-        cudnn.flags(enabled=cudnn.enabled, benchmark=cudnn.benchmark, allow_tf32=False),
+        cudnn.flags(cudnn.enabled, cudnn.benchmark, None, cudnn.deterministic, allow_tf32=False),
         sdpa_kernel(SDPBackend.MATH),
         torch.enable_grad(),
+        warnings.catch_warnings(),
     ):
+        # torch's forward mode sets itself up with a function that torch has deprecated.
+        warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
         yield

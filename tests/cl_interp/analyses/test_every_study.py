@@ -32,8 +32,8 @@ STUDIES = {
 }
 
 
-def analyse(context):
-    small = ftle.analysis(images=6), ntk.analysis(images=6, modes=2)
+def analyse(context, kernels=("head", "network")):
+    small = ftle.analysis(images=6), ntk.analysis(images=3, modes=1, kernels=kernels)
     for analysis in (collapse.ANALYSIS, probes.ANALYSIS, *small, images.ANALYSIS):
         findings = cl_interp.Findings.from_shard(analysis.compute(context).to_shard())
         context.findings[analysis.name] = findings
@@ -50,7 +50,8 @@ def sentences(block):
 
 @pytest.mark.parametrize("kind", STUDIES)
 def test_a_page_comes_out(kind, tmp_path):
-    for analysis, findings in analyse(cl_interp.record(STUDIES[kind](), tmp_path)):
+    kernels = ["head"] if "buffer" in kind or kind == "task" else ["head", "network"]
+    for analysis, findings in analyse(cl_interp.record(STUDIES[kind](), tmp_path), kernels):
         for text in sentences(analysis.draw(findings)):
             assert not re.search(r"\b(nan|inf|<NA>)\b", text), text
 

@@ -107,7 +107,7 @@ def test_the_buffer_is_measured_beside_its_control(replayed):
     assert rows["count"].to_dict() == {"population": 240, "buffer": 20, "control": 20}
     assert rows.mean_inflation["population"] == approx(1)
     assert set(tables["accuracy"].site) == {"0", "features"}
-    assert len(tables["lda"].dropna()) == 10
+    assert len(tables["lda"].dropna()) == 12
 
 
 def test_two_images_a_class_give_a_covariance_of_rank_one_for_each(tmp_path):

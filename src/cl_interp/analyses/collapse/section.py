@@ -96,9 +96,9 @@ def _collapse(measures: pd.DataFrame) -> list[Block]:
         ("nc3", "NC3 (cosine)"): "How well head rows point at their class means: 1 is fully.",
         ("nc4", "NC4 (share of images)"): "How often the network picks the nearest class mean.",
     }
-    return _drawn(
-        *(Figure(lines(table, _CHECKPOINT, y, "line"), text, True) for y, text in captions.items())
-    )
+    figures = [Figure(lines(table, _CHECKPOINT, y, "line"), x, True) for y, x in captions.items()]
+    figures[0].figure.update_yaxes(type="log", dtick="D2")
+    return _drawn(*figures)
 
 
 def _means(findings: Findings) -> list[Block]:

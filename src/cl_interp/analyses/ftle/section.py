@@ -78,7 +78,7 @@ def _spread(images: pd.DataFrame) -> Figure:
         boxes.append(
             go.Box(x=groups.size().index.tolist(), name=name, line_color=colour, **quantiles)
         )
-    figure = themed(*boxes, x="Checkpoint", y="FTLE (log of the largest stretch)", boxmode="group")
+    figure = themed(*boxes, x="Checkpoint", y="FTLE (log of the stretch)", boxmode="group")
     figure.update_xaxes(dtick=1 + images.checkpoint.max() // 12)
     caption = (
         "Boxes hold half of the images and whiskers nine in ten. A steady fall is collapse, and a "

@@ -1,4 +1,4 @@
-"""The exponents of sampled test images at each checkpoint. Each batch of them is kept as it ends."""
+"""The exponents of sampled test images at each checkpoint. Each batch is kept as it ends."""
 
 from functools import cache, lru_cache, partial
 

@@ -19,9 +19,11 @@ def draw(findings: Findings) -> Section:
     scores = scores.assign(predictor=[PREDICTORS[name][0] for name in scores.predictor])
     learned = images[images.right_before]
     finding = (
-        f"Old tasks' test images were right when learned {len(learned):,} times, and later wrong "
-        f"in {learned.forgotten.sum():,} of them."
+        f"Of {len(learned):,} test images that were right when their task was learned, "
+        f"{learned.forgotten.sum():,} were later wrong."
     )
+    if images.groupby("task").after.nunique().max() > 1:
+        finding += " An image counts once for each comparison."
     by_task = scores[scores.within == "task"].dropna()
     if by_task.empty:
         finding += " No task has both forgotten and kept images, so predictors cannot be scored."
@@ -31,8 +33,8 @@ def draw(findings: Findings) -> Section:
         if best.auc - 2 * best.error > 0.5:
             which = "best" if len(forecasts) > 1 else "one"
             finding += (
-                f" The {which} forecast, {best.predictor}, ranks a forgotten image above a kept one "
-                f"{best.auc:.0%} of the time; chance is 50%."
+                f" The {which} forecast, {best.predictor}, ranks a forgotten image above a kept "
+                f"one {best.auc:.0%} of the time; chance is 50%."
             )
         else:
             finding += " No forecast tells clearly better than chance which ones."
@@ -71,7 +73,7 @@ def _bars(scores: pd.DataFrame) -> Figure:
     ]
     figure = themed(*bars, x="Area under the ROC curve", barmode="overlay", showlegend=True)
     figure.update_layout(height=130 + 34 * len(scores), yaxis_autorange="reversed")
-    figure.update_xaxes(range=[min(0.4, (scores.auc - 2 * scores.error).min()), 1])
+    figure.update_xaxes(range=[min(0.4, (scores.auc - 2 * scores.error).min() - 0.02), 1])
     caption = (
         "How well each measure picks out a task's forgotten images: 0.5 is chance, and whiskers "
         "are two standard errors. Only the blue ones are forecasts, known before the next task is "

@@ -18,6 +18,9 @@ from cl_interp.analyses.samples import sampled_test_rows, shuffled
 from cl_interp.store.context import Context
 from cl_interp.study.layout import Split
 
+_RECENT = 4
+"""How many of the latest tasks are forecast beside the first, so that time is linear in tasks."""
+
 Chosen = Sequence[tuple[int, Tensor]]
 """Tasks, each with positions in one of its splits."""
 
@@ -30,7 +33,8 @@ class Boundary:
         layout = context.layout
         self.next = min(now + 1, layout.tasks[-1])
         self.outputs = max(int(layout.columns(task).max()) for task in range(self.next + 1)) + 1
-        self.old = [(task, self._test_rows(task)) for task in range(now + 1)]
+        followed = sorted({0, *range(now + 1)[-_RECENT:]})
+        self.old = [(task, self._test_rows(task)) for task in followed]
 
     def logits(self, checkpoint: int, split: Split, chosen: Chosen) -> Tensor:
         """A checkpoint's stored logits, with the head grown for the next task."""
@@ -40,7 +44,8 @@ class Boundary:
     def forecast(self) -> dict[str, Tensor]:
         """For the rows of `old`: their `ids`, forecast `drift` and squared `coupling` per new
         image; and `goal`, the new task's mean target."""
-        key = "ntk forecast", self.kind, self.now, vars(self.settings) | {"kernels": 0, "modes": 0}
+        s = self.settings
+        key = "ntk forecast", self.kind, self.now, s.parameters, s.images, s.ridge, s.loss
         return self.context.cached(key, self._forecast)
 
     def modes(self) -> Modes:
@@ -77,9 +82,7 @@ class Boundary:
         ).bool()
         own, gap = context.logits(now, now, "train"), None
         if not self.squared:
-            gap = typical_gap(
-                own[:, layout.choices(now, now)], own, context.rows(now, "train").targets
-            )
+            gap = typical_gap(own, context.rows(now, "train").targets, layout.choices(now, now))
         goal = goals(outputs, targets, trained, gap)
         old, new = self._inputs("test", self.old), self._inputs("train", chosen)
         residuals, mask = (outputs - goal).to(context.device), trained.to(context.device)

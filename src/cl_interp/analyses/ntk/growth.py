@@ -21,7 +21,7 @@ def grown_kernel(network: Network, outputs: int, parameters: Sequence[str]) -> N
     model = _Grown(network, outputs)
     names = [f"model.{name}" for name in matching(network.model, parameters)]
     # The whole graph of a batch is held, where a plain pass holds one layer.
-    return NetworkKernel(model, [*names, "rows"], batch_size=max(2, network.batch_size // 2))
+    return NetworkKernel(model, [*names, "rows"], batch_size=max(2, network.batch_size // 4))
 
 
 class _Grown(nn.Module):

@@ -27,7 +27,7 @@ class Risk:
 
     def by_class(self) -> pd.DataFrame:
         """Each old class's accuracy now and as forecast, the largest fall first."""
-        right = {"accuracy": self.margin > 0, "forecast": self.margin_forecast > 0}
+        right = {"accuracy": self.margin >= 0, "forecast": self.margin_forecast >= 0}
         table = pd.DataFrame({name: x.cpu().numpy() for name, x in right.items()})
         table = table.groupby(self.targets.cpu().numpy()).mean().rename_axis("target")
         return table.eval("fall = accuracy - forecast").sort_values("fall", ascending=False)
@@ -57,17 +57,22 @@ def at_risk(
         kernel = grown_kernel(network, int(choices[-1]) + 1, parameters)
         f_old, f_new = kernel.outputs(old[0]), kernel.outputs(new[0])
         trained = torch.zeros_like(f_new).bool().index_fill(1, choices, True)
-        gap = None if loss == "squared" else typical_gap(f_old[:, choices], f_old, old_targets)
+        gap = None if loss == "squared" else typical_gap(f_old, old_targets, known)
         residuals = f_new - goals(f_new, new_targets, trained, gap)
         drift = kernel.forecast(old[0], new[0], residuals, ridge, trained)
     before, after = margin(f_old, old_targets, known), margin(f_old + drift, old_targets, choices)
     return Risk(old_targets, drift, before, after)
 
 
-def typical_gap(among: Tensor, logits: Tensor, targets: Int[Tensor, " image"]) -> float:
-    """How far the right logit lies above the mean of the other logits in `among`; at least 1."""
+def typical_gap(
+    logits: Float[Tensor, "image output"],
+    targets: Int[Tensor, " image"],
+    choices: Int[Tensor, " choice"],
+) -> float:
+    """How far the right logit lies above the mean of the other choices; at least 1."""
     right = logits.gather(1, targets[:, None])[:, 0]
-    return max(1.0, float((right - among.mean(1)).mean()) * (1 + 1 / max(among.shape[1] - 1, 1)))
+    others = (logits[:, choices].sum(1) - right) / max(len(choices) - 1, 1)
+    return max(1.0, float((right - others).mean()))
 
 
 def goals(

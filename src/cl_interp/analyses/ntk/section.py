@@ -40,17 +40,17 @@ def _skill(forecasts: pd.DataFrame) -> str:
         return "No drift was forecast, or none took place, so the forecast cannot be scored."
     means = scored.groupby("kernel").mean(numeric_only=True)
     best = means.loc[kernel := means.centred_cosine.idxmax()]
+    which = f"the {kernel}'s kernel" + (", the better of two," if len(means) > 1 else "")
     sentence = (
-        f"Before each new task, the {kernel}'s kernel forecast the drift of old tasks' outputs with "
-        f"a cosine of {shown(best.cosine)}, or {shown(best.centred_cosine)} once each output's mean "
-        "is taken off."
+        f"Before each new task, {which} forecast the drift of old tasks' outputs with a cosine of "
+        f"{shown(best.cosine)}, or {shown(best.centred_cosine)} without each output's mean."
     )
     if pd.isna(best.baseline_centred_cosine):
         return sentence
-    ahead = best.centred_cosine > best.baseline_centred_cosine + 0.01
+    ahead = best.centred_cosine > best.baseline_centred_cosine + 0.05
     return (
-        f"{sentence} It {'beats' if ahead else 'does not beat'} guessing the new task's mean target, "
-        f"which scores {shown(best.baseline_cosine)} and {shown(best.baseline_centred_cosine)}."
+        f"{sentence} Guessing the new task's mean target scores {shown(best.baseline_cosine)} and "
+        f"{shown(best.baseline_centred_cosine)}{'' if ahead else ', so the kernel adds little'}."
     )
 
 
@@ -74,7 +74,7 @@ def _assumptions(table: pd.DataFrame) -> str:
 
 def _cosines(forecasts: pd.DataFrame) -> Figure:
     baseline = forecasts.assign(kernel="baseline", centred_cosine=forecasts.baseline_centred_cosine)
-    y = ("centred_cosine", "Centred cosine with the observed drift")
+    y = ("centred_cosine", "Centred cosine")
     figure = lines(pd.concat([forecasts, baseline]), _CHECKPOINT, y, "kernel", colours=_COLOURS)
     figure.update_yaxes(range=[min(0, forecasts.centred_cosine.min()) - 0.05, 1.05])
     caption = (
@@ -102,7 +102,10 @@ def _classes(classes: pd.DataFrame) -> Figure:
         x=ends, y=ends, mode="lines", line_color=GREY, line_dash="dot", showlegend=False
     )
     figure = themed(diagonal, *points, x="Forecast fall (points)", y="Observed fall (points)")
-    caption = "Each class's fall in accuracy over the task after its own. On the line, the forecast was right."
+    caption = (
+        "Each class's fall in accuracy over the task after its own. On the line, the forecast "
+        "was right."
+    )
     return Figure(figure, caption, half=True)
 
 
@@ -112,8 +115,9 @@ def _structure(modes: pd.DataFrame, subspaces: pd.DataFrame) -> str:
     rows = subspaces[subspaces.kernel == kernel]
     rank = rows.vulnerable_rank.max(skipna=False)
     return (
-        f"The {rows.modes.max()} leading eigenspaces of the {kernel}'s kernel hold {held.energy:.0%} "
-        f"of the first task's drift, where random ones would hold {held.chance:.1%}. "
+        f"The {rows.modes.max()} leading eigenspaces of the {kernel}'s kernel hold "
+        f"{held.energy:.0%} of the first task's drift, where random ones would hold "
+        f"{held.chance:.1%}. "
         + (
             ""
             if pd.isna(rank)

@@ -21,6 +21,7 @@ from cl_interp.models.outputs import logits_of
 
 Weights = dict[str, Tensor]
 _MAX_STEPS = 500
+_UNFINISHED = f"The forecast had not converged after {_MAX_STEPS} steps. Raise `ridge`."
 _PROBES = 8
 
 
@@ -35,7 +36,7 @@ class NetworkKernel:
         self,
         model: nn.Module,
         parameters: Sequence[str] = ("*",),
-        batch_size: int = 128,
+        batch_size: int = 64,
         tolerance: float = 0.01,
     ) -> None:
         require_positive(batch_size=batch_size, tolerance=tolerance)
@@ -120,7 +121,7 @@ class NetworkKernel:
         return logits_of(functional_call(self.model, weights, (inputs.to(device, copy=True),)))
 
     def _solve(self, inputs: Tensor, target: Tensor, ridge: float, mask: Tensor) -> Tensor:
-        """`(K + λI)⁻¹ target` by conjugate gradients, to a residual of `tolerance` times the target.
+        """`(K + λI)⁻¹ target` by conjugate gradients, until `tolerance` of the target is left.
 
         Rounding would bring the kernel's few huge eigenvalues back again and again, so each
         residual is kept orthogonal to the earlier ones.
@@ -132,8 +133,7 @@ class NetworkKernel:
             if not size.isfinite():
                 raise InputError("The residuals or the model's Jacobian are not finite.")
             if len(earlier) == _MAX_STEPS:
-                message = f"The forecast had not converged after {_MAX_STEPS} steps. Raise `ridge`."
-                warnings.warn(message, stacklevel=3)
+                warnings.warn(_UNFINISHED, stacklevel=3)
                 break
             earlier = torch.cat([earlier, residual.reshape(1, -1) / size])
             product = (

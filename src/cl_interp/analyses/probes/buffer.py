@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from math import nan
 
 import pandas as pd
@@ -95,10 +96,7 @@ def artefacts(view: View) -> dict[str, pd.DataFrame]:
                 "mean_inflation": mean_inflation(old, moments("population", *view.tasks)),
             }
         )
-    pairings = [("population", "population"), ("population", "identity")]
-    for name in list(masks)[1:]:
-        pairings += [(name, "population"), ("population", name), (name, name), (name, "identity")]
-    lda = [(*pair, score(*pair)) for pair in pairings]
+    lda = [(*pair, score(*pair)) for pair in product(masks, [*masks, "identity"])]
     return {
         "buffer": pd.DataFrame(statistics),
         "lda": pd.DataFrame(lda, columns=["means", "covariance", "accuracy"]),

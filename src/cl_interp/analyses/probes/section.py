@@ -1,5 +1,7 @@
 """The report's section on probes, the buffer and the repaired head."""
 
+from typing import Any
+
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -10,7 +12,7 @@ from cl_interp.report.page import Block, Figure, Section, Table
 from cl_interp.report.theme import BLUE, GREEN, GREY, VERMILION, literal, themed
 from cl_interp.store.findings import Findings
 
-_PERCENT = {"yaxis_tickformat": ".0%"}
+_PERCENT: dict[str, Any] = {"yaxis_tickformat": ".0%"}
 _COLOURS = {"network": VERMILION, "probe": BLUE, "repaired": GREEN}
 
 
@@ -50,7 +52,7 @@ def _finding(final: pd.DataFrame) -> str:
     old = final.iloc[:-1][["network", "probe", "shallow", "deep"]].mean()
     if old.shallow < 0.01:
         verdict = "The network forgot next to nothing"
-    elif old.deep < old.shallow / 2:
+    elif old.probe - old.network > old.shallow / 2:
         verdict = "Most of what the network forgot is still in its features"
     else:
         verdict = "A new linear head would win back at most half of what the network forgot"
@@ -68,7 +70,7 @@ def _over_time(accuracy: pd.DataFrame) -> Figure:
     figure = lines(
         table.assign(line=table.variable.map(names)),
         ("checkpoint", "Checkpoint"),
-        ("points", "Accuracy lost on old tasks (points)"),
+        ("points", "Lost on old tasks (points)"),
         "line",
         colours=dict(zip(names.values(), (VERMILION, BLUE), strict=True)),
         yaxis_rangemode="tozero",
@@ -168,8 +170,7 @@ def _artefacts(statistics: pd.DataFrame, lda: pd.DataFrame) -> Section:
         x=list(grid.columns),
         y=list(grid.index),
         z=grid.to_numpy().tolist(),
-        text=grid.map(lambda x: "" if pd.isna(x) else f"{x:.1%}").to_numpy().tolist(),
-        texttemplate="%{text}",
+        texttemplate="%{z:.1%}",
         colorscale="Blues",
         showscale=False,
         hoverinfo="skip",
