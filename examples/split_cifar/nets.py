@@ -37,3 +37,9 @@ class ResNet(nn.Module):
         """Logits."""
         maps = self.layer3(self.layer2(self.layer1(self.stem(images))))
         return self.fc(maps.mean((2, 3)))
+
+
+def resnet18(classes: int = 10, pretrained: bool = False) -> nn.Module:
+    """timm's ResNet-18, on images enlarged to 128 pixels."""
+    net = timm.create_model("resnet18.a1_in1k", pretrained=pretrained, num_classes=classes)
+    return nn.Sequential(nn.Upsample(128, mode="bilinear"), net)

@@ -14,6 +14,7 @@ _HOMES = {
     "Result": "result",
     "Study": "study.study",
     "Task": "study.study",
+    "Team": "devices",
     "compare": "comparison",
     "read_study": "study.file",
     "record": "pipeline",

@@ -21,18 +21,19 @@ from cl_interp.study.study import Study
 Stage = Literal["record", "crosscode", "analyze", "report"]
 
 
-def run(study: Study | str | Path, out: str | Path) -> Result:
+def run(study: Study | str | Path, out: str | Path, *, team: Team | None = None) -> Result:
     """Do the whole job, and write `report.html`, `summary.json` and `features.parquet` into `out`.
 
     `study` is a `Study`, a study file, or a folder that holds a recorded study. A run resumes, and
-    redoes only what its inputs outdate. Under `torchrun` the processes share the work.
+    redoes only what its inputs outdate. Under `torchrun` the processes share the work,
+    unless `team=Team()` gives this one the study to itself.
     """
-    return run_until("report", study, out, Team.launched())
+    return run_until("report", study, out, team or Team.launched())
 
 
-def record(study: Study | str | Path, out: str | Path) -> Context:
+def record(study: Study | str | Path, out: str | Path, *, team: Team | None = None) -> Context:
     """Only fill the activation store, and return the context that reads it."""
-    return run_until("record", study, out, Team.launched()).context
+    return run_until("record", study, out, team or Team.launched()).context
 
 
 def run_until(last: Stage, study: Study | str | Path, out: str | Path, team: Team) -> Result:

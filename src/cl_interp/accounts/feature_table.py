@@ -72,7 +72,12 @@ def _fates(fit: Dictionary, ranking: Ranking, least: Thresholds) -> list[str]:
     found = []
     for s, allowed in enumerate(shrinkage.tolist()):
         change = changes(fit.directions[[0, s]], ranking.readouts[[0, s]])
-        found += fates(change, replace(least, fading=least.fading + allowed))
+        named = fates(change, replace(least, fading=least.fading + allowed))
+        # What changes in a feature that the old task hardly uses is the later tasks moving in.
+        found += [
+            x if old or x == "kept" else "new"
+            for x, old in zip(named, fit.old.tolist(), strict=True)
+        ]
     return found
 
 

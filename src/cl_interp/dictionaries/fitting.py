@@ -82,7 +82,7 @@ def _gauged(
         phi = crosscoders.least_squares([(latents, h)])[0] if len(live) else h[:0]
         directions.append(phi)
         explained.append(((latents @ phi).var(0).sum() / h.var(0).sum()).nan_to_num(1))
-    means, used = torch.stack([pair.means[s] for s in pair.ends]), (old >= later / 10)[live]
+    means, used = torch.stack([pair.means[s] for s in pair.ends]), (old >= later / 4)[live]
     return Dictionary(
         coder, means, live, scale, torch.stack(directions), torch.stack(explained), used
     )

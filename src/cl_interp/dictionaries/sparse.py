@@ -7,7 +7,7 @@ from torch import Tensor
 
 import crosscoders
 from cl_interp.dictionaries.encoding import energies
-from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
+from cl_interp.dictionaries.sample import Sample
 from cl_interp.features.geometry import unit
 from crosscoders import Config, Crosscoder
 
@@ -22,7 +22,8 @@ class SparseFits:
 
     def __init__(self, samples: Sequence[Sample], seed: int) -> None:
         self.samples = samples
-        rank = min(sample.rank(NEARLY_ALL, MAX_AXES) for sample in samples)
+        # The faintest axes are what tells sibling features apart.
+        rank = min(sample.rank(0.9999, MAX_AXES) for sample in samples)
         self._inputs = [sample.whitened(rank)[:, None] for sample in samples]
         size = max(min(6 * rank, len(samples[0].rows) // 16, MAX_LATENTS), 4)
         self._configs = [
