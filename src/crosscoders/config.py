@@ -43,8 +43,8 @@ class Config:
     acts on weak activations only, and fades with the learning rate; 0 turns it off."""
 
     init: str | None = None
-    """The first directions: "rows" of the data, or its leading "axes". Default: axes where the
-    data has so few dimensions that `k` of them explain most of it."""
+    """The first directions: "rows" of the data, or its leading "axes". Default: axes if `k` is
+    8 or more and they explain clearly more than a short trial from rows does."""
 
     revive: bool = True
     """Whether to raise the bias of a latent that has (nearly) stopped firing."""
@@ -129,7 +129,7 @@ def recipe_for(config: Config, latents: int, k: int, batch_size: int, init: str)
     learning_rate = config.learning_rate or 0.15 * min(1, 300 / steps) ** (1 / 3)
     l1 = config.l1
     if l1 is None and config.kind != "relu":
-        l1 = 0.04 if init == "rows" else 0.0
+        l1 = 0.06 if init == "rows" else 0.0
     window = min(50 * latents / (k * batch_size), steps / 10)
     return Recipe(
         kind=config.kind,

@@ -26,7 +26,7 @@ from crosscoders.state import State
 from crosscoders.steps import make_step
 from crosscoders.steps.graph import Graphed
 
-DIVERGED = 4.0
+DIVERGED = 1.5
 """A fit has diverged if it ends with this many times the error of predicting the mean."""
 
 
@@ -65,7 +65,11 @@ class Fit:
             state, init = State.from_crosscoder(start.to(device), self.scaling), "start"
         self.recipe = recipe_for(config, latents, k, self.batch_size, init)
         self.state = state
-        self.schedule = Schedule(int(config.steps or config.max_steps), open=config.steps is None)
+        self.schedule = Schedule(
+            end=int(config.steps or config.max_steps),
+            open=config.steps is None,
+            earliest=min(max(200, latents // 2), 500),
+        )
         if resume:
             self.identity = _identity(config, self.rows.x, start)
             self._restore(resume)
@@ -87,10 +91,10 @@ class Fit:
         """Whether the last step has been taken."""
         return self.schedule.step >= self.schedule.end
 
-    def advance(self) -> None:
-        """Take the steps up to the next check, without waiting for the device."""
+    def advance(self, steps: int | None = None) -> None:
+        """Take so many steps (default: up to the next check), without waiting for the device."""
         with self._on_stream():
-            for batch in islice(self.batches, self.schedule.steps_to_check):
+            for batch in islice(self.batches, steps or self.schedule.steps_to_check):
                 self._take(batch, self.schedule.pace)
                 self.schedule.step += 1
 

@@ -5,13 +5,20 @@ dimensions, overlapping directions interfere in a linear encoder, and an orthogo
 better than anything that training finds from rows.
 """
 
+from itertools import cycle, islice
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from crosscoders.scaling import row_weights
+from crosscoders.config import Recipe
+from crosscoders.schedule import Schedule
 from crosscoders.state import State
+from crosscoders.steps import make_step
+
+PROMISING = 0.65
+"""Axes are tried against a short fit from rows if a row's `k` best explain this share of it."""
 
 
 def initial_state(
@@ -23,31 +30,37 @@ def initial_state(
     random: torch.Generator,
 ) -> tuple[State, str]:
     """The first weights, and which of "rows" and "axes" they came from."""
-    x = sample * row_weights(sample).sqrt()
+    x = sample / sample.norm(dim=1, keepdim=True).clamp_min(1)
     directions = _mixed_rows(x, latents, random)
     count = min(3 * k, latents // 2, *x.shape)
-    if init == "axes" or (init is None and kind != "relu" and k >= 8):
-        share, axes = principal_axes(x[:2048], max(count, 1))
-        if count and (init == "axes" or (count >= k and _is_low_rank(share, k))):
-            return _from_axes(x, directions, axes[share > 1e-6], k), "axes"
-    return _from_rows(x[:128], directions, k, kind), "rows"
+    if count and (init == "axes" or (init is None and kind != "relu" and 8 <= k <= count)):
+        axes = principal_axes(x[:2048], count)
+        explained = (x @ axes.T).square().topk(min(k, len(axes))).values.sum()
+        if init == "axes" or explained > PROMISING * x.square().sum():
+            state = _from_axes(x[:2048], directions, axes, k)
+            rival = _from_rows(x, directions[: max(1024, k)].clone(), k, "topk")
+            if init == "axes" or _trial_error(x, state, k, 0) < 0.9 * _trial_error(x, rival, k, 40):
+                return state, "axes"
+    return _from_rows(x, directions, k, kind), "rows"
 
 
-def principal_axes(
-    x: Float[Tensor, "row unit"], count: int
-) -> tuple[Float[Tensor, " axis"], Float[Tensor, "axis unit"]]:
-    """The leading axes about zero and their shares of the variance, by subspace iteration."""
+def principal_axes(x: Float[Tensor, "row unit"], count: int) -> Float[Tensor, "axis unit"]:
+    """The leading axes about zero, by subspace iteration. Those without variance are left out."""
     basis = x[:count].T
     for _ in range(3):
         basis = torch.linalg.qr(x.T @ (x @ basis)).Q
     _, singular, rotation = torch.linalg.svd(x @ basis, full_matrices=False)
-    return (singular / x.norm().clamp_min(1e-12)).square(), rotation @ basis.T
+    return (rotation @ basis.T)[singular > 1e-3 * singular[0]]
 
 
-def _is_low_rank(share: Float[Tensor, " axis"], k: int) -> bool:
-    """Whether each of the first k/2 axes holds more than a k-th of the variance not yet taken."""
-    share = share[: k // 2]
-    return bool((k * share > 1 - share.cumsum(0) + share).all())
+def _trial_error(x: Tensor, state: State, k: int, steps: int) -> Float[Tensor, ""]:
+    """The squared error on `x` after a short topk fit, which changes `state`."""
+    recipe = Recipe("topk", k, learning_rate=0.15, l1=0.0, revive=False, window=5.0)
+    step, schedule = make_step(state, recipe, None, False), Schedule(steps, open=False)
+    for batch in islice(cycle(x.split(256)), steps):
+        step(batch, schedule.pace)
+        schedule.step += 1
+    return step.gradients(x[:1024], 0.0).residual.float().square().sum()
 
 
 def _mixed_rows(x: Tensor, count: int, random: torch.Generator) -> Float[Tensor, "latent unit"]:
@@ -60,7 +73,8 @@ def _mixed_rows(x: Tensor, count: int, random: torch.Generator) -> Float[Tensor,
 
 
 def _from_rows(x: Tensor, directions: Tensor, k: int, kind: str) -> State:
-    """Tied weights, with the encoder's gain that best explains `x`."""
+    """Tied weights, with the encoder's gain that best explains some rows of `x`."""
+    x = x[:128]
     values, indices = (x @ directions.T).topk(k)
     cut = values[:, -1].mean().clamp_min(0) * (kind == "relu" and 1 < k < len(directions))
     y = torch.einsum("rk,rku->ru", (values - cut).relu(), directions[indices])

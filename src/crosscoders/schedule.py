@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 WARM_UP = 10
 CHECK_EVERY = 50
-EARLIEST_PLATEAU = 200
 PLATEAU = 0.01
 """The error has stopped falling if the last third of the steps took less than this share off it."""
 
@@ -17,6 +16,9 @@ class Schedule:
     """The number of steps. If `open`, a plateau brings it forward."""
 
     open: bool
+    earliest: int = 200
+    """The first step at which a plateau counts."""
+
     step: int = 0
     errors: list[float] = field(default_factory=list)
     """The held-out error at each check while the end was open."""
@@ -36,6 +38,6 @@ class Schedule:
         self.errors.append(error)
         split = max(1, 2 * len(self.errors) // 3)
         earlier, lately = self.errors[:split], self.errors[split:]
-        flat = self.step >= EARLIEST_PLATEAU and min(lately) >= (1 - PLATEAU) * min(earlier)
+        flat = self.step >= self.earliest and min(lately) >= (1 - PLATEAU) * min(earlier)
         if flat or 2 * self.step >= self.end:
             self.end, self.open = min(self.end, 2 * self.step), False

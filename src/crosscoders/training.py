@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -35,7 +36,18 @@ class Report:
     """Returns a copy of the dictionary as it is at the time of the call."""
 
 
-@torch.no_grad()
+@contextmanager
+def _plain_torch() -> Iterator[None]:
+    """Neither autograd nor the caller's autocast: the steps choose their own precision."""
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
+
+
+@_plain_torch()
 def train(
     activations: Activations,
     config: Config | None = None,
@@ -85,7 +97,7 @@ def train(
     return coder
 
 
-@torch.no_grad()
+@_plain_torch()
 def train_many(
     activations: Sequence[Activations],
     config: Config | Sequence[Config] | None = None,

@@ -22,13 +22,13 @@ from crosscoders.state import State
 WEAK = 0.15
 """τ: the size up to which an activation counts as weak."""
 
-MEMORY = 0.7
+MEMORY = 0.9
 """The share of a gradient's running length that carries over to the next step."""
 
-ENCODER_RATE, OFFSET_RATE = 0.3, 0.1
+ENCODER_RATE, OFFSET_RATE = 0.4, 0.1
 """Step lengths relative to the decoder's."""
 
-BIAS_INPUT = 0.3
+BIAS_INPUT = 0.25
 """The bias moves like an encoder weight whose input is this constant."""
 
 RARE, REVIVAL_RATE = 0.1, 0.02

@@ -84,7 +84,12 @@ def _kernel(function: Callable[..., None]) -> Any:
 
 @_kernel
 def _select(
-    pre: Any, keys: Any, latents: Any, SLOTS: tl.constexpr, GROUPS: tl.constexpr, SIZE: tl.constexpr
+    pre: tl.tensor,
+    keys: tl.tensor,
+    latents: tl.tensor,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:
     """A row's largest (value bits << 16 | latent), in two stages as in `selection`."""
     row = tl.program_id(0).to(tl.int64)
@@ -102,19 +107,19 @@ def _select(
 
 @_kernel
 def _decode(
-    keys: Any,
-    x: Any,
-    weight: Any,
-    penalty: Any,
-    decoder: Any,
-    offset: Any,
-    residual: Any,
-    dense_z: Any,
-    dense_dz: Any,
-    fired: Any,
-    latents: Any,
-    units: Any,
-    k: Any,
+    keys: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    penalty: tl.tensor,
+    decoder: tl.tensor,
+    offset: tl.tensor,
+    residual: tl.tensor,
+    dense_z: tl.tensor,
+    dense_dz: tl.tensor,
+    fired: tl.tensor,
+    latents: tl.tensor,
+    units: tl.tensor,
+    k: tl.tensor,
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
     WEAK: tl.constexpr,
@@ -146,13 +151,13 @@ def _decode(
 
 @_kernel
 def _move_row(
-    rows: Any,
-    copy: Any,
-    moments: Any,
-    gradients: Any,
-    bias_part: Any,
-    rate: Any,
-    units: Any,
+    rows: tl.tensor,
+    copy: tl.tensor,
+    moments: tl.tensor,
+    gradients: tl.tensor,
+    bias_part: tl.tensor,
+    rate: tl.tensor,
+    units: tl.tensor,
     PADDED: tl.constexpr,
     MEMORY: tl.constexpr,
     DECODER: tl.constexpr,

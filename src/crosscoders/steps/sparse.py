@@ -42,7 +42,7 @@ class SparseStep(DenseStep):
             residual, self.decoder, *by_row, from_numpy(row), 0
         ).float()
         if penalty:
-            slope = z.float().div_(-WEAK).clamp_min_(-20).exp_()
+            slope = (z.float() / -WEAK).clamp_min_(-20).exp_()
             dz.addcmul_(slope, from_numpy(np.sqrt(weight.numpy()[:, 0])[row]), value=float(penalty))
 
         fired = np.bincount(latent, minlength=latents)

@@ -1,0 +1,68 @@
+"""Conversion to and from sae-lens, whose SAEs see the checkpoints side by side: `x.flatten(1)`."""
+
+from typing import Any
+
+import torch
+
+from crosscoders.errors import ConfigError
+from crosscoders.model import Crosscoder
+
+KIND_OF = {"standard": "relu", "topk": "topk", "jumprelu": "batchtopk"}
+
+
+def to_sae_lens(coder: Crosscoder) -> Any:
+    """A `sae_lens.SAE` with the same latents and reconstruction. Its `save_model` writes it."""
+    import sae_lens
+
+    encoder, directions = coder.encoder.flatten(1), coder.directions.flatten(1)
+    weights = {
+        "W_enc": encoder.T,
+        "b_enc": coder.bias,
+        "W_dec": directions,
+        "b_dec": coder.offset.flatten(),
+    }
+    settings: dict[str, Any] = {
+        "d_sae": encoder.shape[0],
+        "d_in": encoder.shape[1],
+        "device": str(encoder.device),
+        "apply_b_dec_to_input": False,
+    }
+    if coder.kind == "topk":
+        sae = sae_lens.TopKSAE(sae_lens.TopKSAEConfig(k=coder.k, **settings))
+    elif coder.kind == "batchtopk":
+        sae = sae_lens.JumpReLUSAE(sae_lens.JumpReLUSAEConfig(**settings))
+        weights["threshold"] = torch.full_like(coder.bias, coder.threshold)
+    else:
+        sae = sae_lens.StandardSAE(sae_lens.StandardSAEConfig(**settings))
+    sae.load_state_dict(weights)
+    return sae
+
+
+@torch.no_grad()
+def from_sae_lens(sae: Any, checkpoints: int = 1) -> Crosscoder:
+    """The crosscoder that computes what `sae` does, its input cut into so many checkpoints."""
+    cfg = sae.cfg
+    kind = KIND_OF.get(cfg.architecture())
+    thresholds = sae.threshold.unique().tolist() if kind == "batchtopk" else [0.0]
+    if (
+        kind is None
+        or len(thresholds) > 1
+        or cfg.normalize_activations != "none"
+        or getattr(cfg, "rescale_acts_by_decoder_norm", False)
+    ):
+        raise ConfigError(
+            "Only standard, topk and single-threshold jumprelu SAEs can be imported, with their "
+            f"input scale and decoder norms folded into the weights; got {cfg}."
+        )
+    if checkpoints < 1 or cfg.d_in % checkpoints:
+        raise ConfigError(f"{cfg.d_in} inputs cannot be cut into {checkpoints} checkpoints.")
+    encoder, offset = sae.W_enc.T.float(), sae.b_dec.float()
+    return Crosscoder.from_tensors(
+        encoder.unflatten(1, (checkpoints, -1)),
+        sae.b_enc - encoder @ offset if cfg.apply_b_dec_to_input else sae.b_enc,
+        sae.W_dec.unflatten(1, (checkpoints, -1)),
+        offset.view(checkpoints, -1),
+        kind,
+        getattr(cfg, "k", None),
+        thresholds[0],
+    )
