@@ -1,5 +1,6 @@
 """The step for topk and batchtopk on a CPU. Only the encoder's product is dense."""
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -37,10 +38,7 @@ class SparseStep(DenseStep):
 
         by_row = from_numpy(latent), from_numpy(_starts(np.bincount(row, minlength=rows)))
         residual = self.residual(_bag_sums(self.decoder, *by_row, z), x, weight)
-        # For each pair, the dot product of the row's residual with the latent's direction.
-        dz = torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            residual, self.decoder, *by_row, from_numpy(row), 0
-        ).float()
+        dz = _sampled_dots(self.state.decoder, *by_row, residual.float())
         if penalty:
             slope = (z.float() / -WEAK).clamp_min_(-20).exp_()
             dz.addcmul_(slope, from_numpy(np.sqrt(weight.numpy()[:, 0])[row]), value=float(penalty))
@@ -79,3 +77,16 @@ def _bag_sums(table: Tensor, index: Tensor, starts: Tensor, weights: Tensor) -> 
     return torch.nn.functional.embedding_bag(
         index, table, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
     )
+
+
+def _sampled_dots(table: Tensor, index: Tensor, starts: Tensor, rows: Tensor) -> Tensor:
+    """For each entry i of the n-th run, table[index[i]] · rows[n]."""
+    with warnings.catch_warnings(action="ignore"):  # Torch announces CSR tensors as beta.
+        dots = torch.sparse_csr_tensor(
+            starts,
+            index,
+            rows.new_zeros(len(index)),
+            (len(rows), len(table)),
+            check_invariants=False,
+        )
+    return torch.sparse.sampled_addmm(dots, rows, table.T, beta=0, out=dots).values()

@@ -194,7 +194,7 @@ def test_the_sparse_step_allocates_nothing_of_the_size_of_the_weights_or_the_lat
             result = function(*args, **(kwargs or {}))
             if function._schema.returns[0].alias_info is None:
                 results = result if isinstance(result, tuple) else [result]
-                sizes.extend(r.numel() for r in results if torch.is_tensor(r))
+                sizes.extend(r.numel() for r in results if torch.is_tensor(r) and not r.is_sparse_csr)
             return result
 
     with Watch():
