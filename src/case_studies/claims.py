@@ -51,10 +51,10 @@ class Claim:
     measure: str
     values: pd.Series
     """The measure, for each seed."""
-    above: float = -math.inf
-    below: float = math.inf
+    above: float | int = -math.inf
+    below: float | int = math.inf
     paper: str = ""
-    """The paper's own figure or words, where we could check them; "our question" if it has no say."""
+    """The paper's figure or gist, where we could check it; `OURS` if it has no say."""
 
     @property
     def verdict(self) -> str:

@@ -51,7 +51,7 @@ class Images:
         return key_of(self.train.tensors, self.test.tensors, self.groups)
 
     def task(self, classes: list[int], train: slice = slice(None)) -> Task:
-        """The task of telling these classes apart, with this slice of each one's training images."""
+        """The task of these classes, with this slice of each one's training images."""
 
         def pick(split: TensorDataset, part: slice) -> TensorDataset:
             rows = [(split.tensors[1] == label).nonzero()[part, 0] for label in classes]

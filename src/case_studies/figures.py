@@ -66,7 +66,7 @@ def dots(values: Mapping[str, pd.Series], x: str) -> go.Figure:
 
 
 def interval_table(rows: Mapping[str, Mapping[str, pd.Series]], first: str) -> pd.DataFrame:
-    """Means over seeds with their 95% intervals, by row and column. `first` heads the rows' names."""
+    """Means with their 95% intervals, by row and column. `first` heads the rows' names."""
     return pd.DataFrame(
         {first: name} | {column: str(Interval.of(x)) for column, x in row.items()}
         for name, row in rows.items()

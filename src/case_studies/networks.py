@@ -4,17 +4,19 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 from torch import Tensor, nn
 
 Builder = Callable[[Sequence[int], int], nn.Module]
+RESNET18: dict[str, Any] = {"widths": (64, 128, 256, 512), "blocks": 2, "stride": 1}
 
 
 def mlp(
     shape: Sequence[int], outputs: int, width: int = 256, depth: int = 2, activation: str = "relu"
 ) -> nn.Sequential:
     """`depth` hidden layers. Those after the first start orthogonal."""
-    unit, gain = {"relu": nn.ReLU, "tanh": nn.Tanh}[activation], nn.init.calculate_gain(activation)
+    unit, gain = {"relu": (nn.ReLU, math.sqrt(2)), "tanh": (nn.Tanh, 5 / 3)}[activation]
     first = nn.Linear(math.prod(shape), width)
     nn.init.normal_(first.weight, std=gain / math.sqrt(first.in_features))
     model = nn.Sequential(nn.Flatten(), first, unit())
@@ -58,7 +60,7 @@ def resnet(
     blocks: int = 1,
     stride: int = 2,
 ) -> nn.Sequential:
-    """A ResNet for small images. Four stages of two blocks, from width 64, make ResNet-18."""
+    """A ResNet for small images."""
     from timm.models.resnet import BasicBlock, downsample_conv
 
     def stage(inputs: int, width: int) -> nn.Sequential:

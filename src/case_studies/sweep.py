@@ -100,7 +100,8 @@ def run_jobs(experiments: Sequence[Experiment], seeds: int, out: Path, source: s
 
 def collect(experiments: Sequence[Experiment], seeds: int, out: Path) -> Results:
     """Read the results of the jobs that finished with these settings. It needs no data."""
-    parts, jobs, missing = defaultdict(list), [], []
+    parts: dict[str, list[dict]] = defaultdict(list)
+    jobs, missing = [], []
     for experiment, seed, name in _jobs(experiments, seeds):
         result = _read(out / name)
         if result.get("settings") != _settings(experiment):

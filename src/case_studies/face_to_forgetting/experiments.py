@@ -8,11 +8,11 @@ from statistics import fmean
 import pandas as pd
 
 from case_studies.data import DIGITS, Data, Images, flip
-from case_studies.networks import Builder, from_timm, resnet, vit
+from case_studies.networks import RESNET18, Builder, from_timm, resnet, vit
 from case_studies.sweep import Experiment, Tables
+from cl_interp import run
 from cl_interp.devices import Team
 from cl_interp.features.account import CAUSES
-from cl_interp.pipeline import run_until
 from cl_interp.training import Method, Schedule, train
 
 BLAMED = 10
@@ -46,7 +46,7 @@ class Account(Experiment):
             analyses=(),
             check=False,
         )
-        result = run_until("analyze", study, scratch, Team())
+        result = run(study, scratch, team=Team())
         points = ["lost", *CAUSES, "rotation_spread", "accuracy_after", "accuracy_aligned"]
         accounts = 100 * result.tables["accounts"].set_index(["site", "task"])[points]
         matrix = result.summary["accuracy"]
@@ -95,7 +95,7 @@ def baseline(scale: str) -> Account:
             old=(0,),
         )
     if scale == "cpu":
-        data, schedule = Data("uoft-cs/cifar10", 2000, 500), Schedule(epochs=8, augment=flip)
+        data, schedule = Data("uoft-cs/cifar10", 2000, 500), Schedule(10, 250, augment=flip)
         return Account(
             name="ViT", data=data, network=partial(vit, depth=4), schedule=schedule, old=(0, 2)
         )
@@ -113,10 +113,11 @@ def experiments(scale: str) -> list[Account]:
         "rate ÷ 10": replace(base.schedule, learning_rate=rate / 10),
         "rate × 3": replace(base.schedule, learning_rate=rate * 3),
     }
-    widths = {"smoke": (4, 8), "cpu": (16, 32, 64), "paper": (64, 128, 256, 512)}[scale]
-    convolutional = partial(
-        resnet, widths=widths, **{"blocks": 2, "stride": 1} if scale == "paper" else {}
-    )
+    convolutional = {
+        "smoke": partial(resnet, widths=(4, 8)),
+        "cpu": partial(resnet),
+        "paper": partial(resnet, **RESNET18),
+    }[scale]
     depths = {"smoke": (1,), "cpu": (8, 2, 1), "paper": (24, 6, 3)}[scale]
     found = [
         replace(base, name="ViT by layer", sites=("depth", "features"), old=(0,)),
@@ -127,8 +128,8 @@ def experiments(scale: str) -> list[Account]:
     ]
     if scale == "smoke":
         return [x for x in found if x.name not in ("4× longer", "rate ÷ 10", "rate × 3")]
-    name, size = ("resnet18.a1_in1k", None) if scale == "cpu" else ("vit_base_patch16_224", 224)
-    tuning = replace(base.schedule, epochs=4, learning_rate=1e-3 if scale == "cpu" else 1e-4)
+    name, size = ("resnet18.a1_in1k", 64) if scale == "cpu" else ("vit_base_patch16_224", 224)
+    tuning = Schedule(epochs // 5, 64, 1e-3 if scale == "cpu" else 1e-4, augment=flip)
     for label, pretrained in (("pretrained", True), ("not pretrained", False)):
         network = partial(from_timm, name=name, pretrained=pretrained, size=size)
         found.insert(0, replace(base, name=label, network=network, schedule=tuning))

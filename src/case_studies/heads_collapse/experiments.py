@@ -9,11 +9,11 @@ import pandas as pd
 import torch
 
 from case_studies.data import DIGITS, Data, Images, flip
-from case_studies.networks import Builder, from_timm, resnet
+from case_studies.networks import RESNET18, Builder, from_timm, resnet
 from case_studies.sweep import Experiment, Tables
+from cl_interp import record
 from cl_interp.analyses import collapse, probes
 from cl_interp.devices import Team
-from cl_interp.pipeline import run_until
 from cl_interp.training import Learner, Replay, Schedule, train
 
 BUFFERS = (0, 1, 5, 10, 100)
@@ -24,7 +24,7 @@ WATCHED = "class, 5%"
 
 @dataclass(frozen=True, kw_only=True)
 class Replayed(Experiment):
-    """Train with a buffer of `buffer` per cent of each old class, then probe and measure collapse."""
+    """Replay `buffer` per cent of each old class, then probe and measure collapse."""
 
     network: Builder
     schedule: Schedule
@@ -50,7 +50,7 @@ class Replayed(Experiment):
             pairs=(),
             check=False,
         )
-        context = run_until("record", study, scratch, Team()).context
+        context = record(study, scratch, team=Team())
         probed, geometry = (x.ANALYSIS.compute(context).tables for x in (probes, collapse))
         scores = probed["accuracy"].query("checkpoint == checkpoint.max()").set_index("task")
         scores = 100 * scores[["network", "probe", "shallow", "deep"]]
@@ -106,16 +106,16 @@ def experiments(scale: str) -> list[Replayed]:
         name="",
         data=Data("uoft-cs/cifar100", 200),
         network=partial(resnet),
-        schedule=Schedule(25, learning_rate=3e-3, weight_decay=0.05, augment=flip),
+        schedule=Schedule(25, 200, learning_rate=3e-3, weight_decay=0.05, augment=flip),
         tasks=5,
         classes=10,
     )
     if scale == "smoke":
         data, schedule = Data(DIGITS, 40, 20, size=8, channels=1), Schedule(2, 40, 3e-2)
-        network = partial(resnet, widths=(4, 12))
+        network: Builder = partial(resnet, widths=(4, 12))
         base = replace(base, data=data, network=network, schedule=schedule, tasks=3, classes=3)
     if scale == "paper":
-        network = partial(resnet, widths=(64, 128, 256, 512), blocks=2, stride=1)
+        network = partial(resnet, **RESNET18)
         schedule = replace(base.schedule, epochs=200, learning_rate=1e-3)
         data = Data("uoft-cs/cifar100")
         base = replace(base, data=data, network=network, schedule=schedule, tasks=10)
@@ -125,8 +125,10 @@ def experiments(scale: str) -> list[Replayed]:
         found.append(replace(base, name=label, schedule=replace(base.schedule, weight_decay=decay)))
     if scale == "smoke":
         return found
-    name, size = ("resnet18.a1_in1k", None) if scale == "cpu" else ("resnet50.a1_in1k", 224)
-    tuning = replace(base.schedule, epochs=base.schedule.epochs // 5, learning_rate=1e-3)
+    name, size = ("resnet18.a1_in1k", 64) if scale == "cpu" else ("resnet50.a1_in1k", 224)
+    tuning = replace(
+        base.schedule, epochs=base.schedule.epochs // 5, batch_size=64, learning_rate=1e-3
+    )
     for label, pretrained in (("pretrained", True), ("not pretrained", False)):
         network = partial(from_timm, name=name, pretrained=pretrained, size=size)
         tuned = replace(base, network=network, schedule=tuning)

@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from case_studies.data import DIGITS, Data, Images
-from case_studies.networks import Adapted, Builder, from_timm, mlp, resnet
+from case_studies.networks import RESNET18, Adapted, Builder, from_timm, mlp, resnet
 from case_studies.sweep import Experiment, Tables
+from cl_interp import record
 from cl_interp.analyses import ntk
 from cl_interp.analyses.moments import effective_rank
 from cl_interp.devices import Team
 from cl_interp.models.heads import find_head
-from cl_interp.pipeline import run_until
 from cl_interp.training import (
     EWC,
     DarkReplay,
@@ -39,7 +39,7 @@ METHODS = {
     "DER++": DarkReplay(KEPT),
     "spectral": Spectral(KEPT),
     "spectral, 50 modes": Spectral(KEPT, modes=50),
-    "DER": DarkReplay(KEPT, beta=0),
+    "DER": DarkReplay(KEPT, beta=0.0),
 }
 
 
@@ -69,7 +69,7 @@ class Forecast(Experiment):
             pairs=(),
             check=False,
         )
-        context = run_until("record", study, scratch, Team()).context
+        context = record(study, scratch, team=Team())
         tables = (
             ntk.analysis(
                 kernels=["head" if frozen else "network"],
@@ -125,7 +125,7 @@ class Contest(Experiment):
             pairs=(),
             check=False,
         )
-        matrix = run_until("record", study, scratch, Team()).context.accuracy()
+        matrix = record(study, scratch, team=Team()).accuracy()
         learned = [row[task] for task, row in enumerate(matrix)]
         return {"accuracy": 100 * pd.DataFrame({"learned": learned, "final": matrix[-1]})}
 
@@ -133,7 +133,7 @@ class Contest(Experiment):
 def experiments(scale: str) -> list[Experiment]:
     """The forecast in three regimes; each method with one head; and no method with five heads."""
     data = Data("zalando-datasets/fashion_mnist", 1000, 200, size=28, channels=1)
-    converged = Schedule(500, 200, 3e-3, weight_decay=0, criterion="squared")
+    converged = Schedule(500, 200, 3e-3, weight_decay=0.0, criterion="squared")
     usual, network = Schedule(5, 64), partial(mlp, width=256)
     forecast = Forecast(
         name="", data=data, network=network, schedule=converged, regime="", pretraining=usual
@@ -151,7 +151,7 @@ def experiments(scale: str) -> list[Experiment]:
         forecast = replace(
             forecast, data=cifar, network=pretrained, schedule=schedule, pretraining=None
         )
-        deep = partial(resnet, widths=(64, 128, 256, 512), blocks=2, stride=1)
+        deep = partial(resnet, **RESNET18)
         contests = {
             "": replace(contests[""], data=cifar, network=deep, schedule=Schedule(50)),
             "MNIST: ": replace(contests[""], data=mnist),

@@ -132,7 +132,7 @@ def _geometry(body: nn.Module, inputs: Tensor) -> dict[str, float]:
 
 def experiments(scale: str) -> list[Stream]:
     """Each stream with plain training and with fresh networks, and three with each method."""
-    schedule = Schedule(epochs=25, batch_size=64, weight_decay=0, criterion="squared")
+    schedule = Schedule(epochs=25, batch_size=64, weight_decay=0.0, criterion="squared")
     data, network = Data("uoft-cs/cifar100", 200, size=16), partial(mlp, width=64, depth=3)
     tasks, epochs, wide, deep = (150, 200), 10, 300, 20
     if scale == "smoke":

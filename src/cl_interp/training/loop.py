@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -21,7 +21,7 @@ from cl_interp.keys import key_of
 from cl_interp.progress import progress
 from cl_interp.study.layout import Layout
 from cl_interp.study.study import Study, Task
-from cl_interp.training.method import Criterion, Learner, Method
+from cl_interp.training.method import CRITERIA, Learner, Method
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class Schedule:
     optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW
     augment: Callable[[Tensor], Tensor] | None = None
     """Applied to each batch of inputs."""
-    criterion: Criterion = "cross-entropy"
+    criterion: str = "cross-entropy"
     """Or "squared": half the squared distance from the one-hot target."""
 
     def __post_init__(self) -> None:
         if min(self.epochs, self.batch_size) < 1:
             raise InputError("A schedule needs `epochs` and `batch_size` of at least 1.")
-        if self.criterion not in (known := get_args(Criterion)):
-            raise InputError(f"Unknown `criterion`. {suggest(self.criterion, known)}")
+        if self.criterion not in CRITERIA:
+            raise InputError(f"Unknown `criterion`. {suggest(self.criterion, CRITERIA)}")
 
 
 def train(

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -13,7 +12,7 @@ from cl_interp.models.heads import find_head
 from cl_interp.models.outputs import logits_of
 from cl_interp.study.layout import Layout
 
-Criterion = Literal["cross-entropy", "squared"]
+CRITERIA = ("cross-entropy", "squared")
 
 
 @dataclass
@@ -28,7 +27,7 @@ class Learner:
     ids: Int[Tensor, " image"]
     augment: Callable[[Tensor], Tensor]
     epoch: int = 0
-    criterion: Criterion = "cross-entropy"
+    criterion: str = "cross-entropy"
     head_path: str | None = None
     """By default the head is found by running the model."""
     optimizer: torch.optim.Optimizer | None = None

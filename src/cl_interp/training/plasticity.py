@@ -75,10 +75,9 @@ class ContinualBackprop(Method):
 class _Units:
     """One layer's units, between the weights that feed them and those that read them."""
 
-    def __init__(self, layer: nn.Module, reader: nn.Module) -> None:
-        self.layer: Any = layer
-        self.reader: Any = reader
-        weight = self.layer.weight.detach()
+    def __init__(self, layer: Any, reader: Any) -> None:
+        self.layer, self.reader = layer, reader
+        weight: Tensor = self.layer.weight.detach()
         self.scale, self.due, self.age = float(weight.std()), 0.0, torch.zeros(len(weight))
         self.utility, self.activity = weight.new_zeros(2, len(weight))
 
