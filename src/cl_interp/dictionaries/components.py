@@ -9,16 +9,22 @@ from crosscoders import Crosscoder
 
 FIRING = 0.44
 """The largest share of the old task's rows on which one sign of a component fires."""
-MAX_ROTATED, MAX_AXES = 64, 192
+MAX_AXES = 128
 
 
-def component_crosscoder(sample: Sample, share: float) -> Crosscoder:
-    """Two latents for each component, one on either side of the old task's middle values. The axes
-    that hold `share` of the variance are rotated to independent components; the rest stay."""
-    rank, rotated = sample.rank(NEARLY_ALL, MAX_AXES), sample.rank(share, MAX_ROTATED)
+def rotation_of(sample: Sample, count: int) -> Float[Tensor, "axis axis"]:
+    """From the leading `count` whitened coordinates to independent components."""
+    # Each step is a few tiny operations and a test, which a GPU does no faster.
+    rotation = skewed_rotation(sample.whitened(count).cpu(), sample.variances[:count].cpu())
+    return rotation.to(sample.rows)
+
+
+def component_crosscoder(sample: Sample, rotation: Float[Tensor, "axis axis"]) -> Crosscoder:
+    """Two latents for each component, one on either side of the old task's middle values. The
+    axes that the rotation does not reach are components as they are."""
+    rank = max(sample.rank(NEARLY_ALL, MAX_AXES), len(rotation))
     whitened = sample.whitened(rank)
-    rotation = skewed_rotation(whitened[:, :rotated], sample.variances[:rotated])
-    components = torch.block_diag(rotation, torch.eye(rank - rotated).to(rotation))
+    components = torch.block_diag(rotation, torch.eye(rank - len(rotation)).to(rotation))
     signed = torch.cat([components, -components])
     values = (whitened[: len(sample.old)] @ signed.T).sort(0).values
     middle, high = (values[int(q * len(values))] for q in (0.5, 1 - FIRING))

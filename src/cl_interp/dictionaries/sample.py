@@ -27,6 +27,10 @@ class Sample:
         return torch.cat([self.old, self.later])
 
     @cached_property
+    def _mean(self) -> Float[Tensor, " input"]:
+        return self.rows.mean(0).flatten()
+
+    @cached_property
     def _axes(self) -> tuple[Tensor, Tensor]:
         """Variances, falling, and the axes. Each checkpoint is first scaled to the same
         variance."""
@@ -52,9 +56,10 @@ class Sample:
     def _whitening(self, rank: int) -> Float[Tensor, "axis input"]:
         return self._axes[1][:rank] / self.variances[:rank, None].sqrt()
 
-    def whitened(self, rank: int) -> Float[Tensor, "all axis"]:
-        """Each row's coordinates along the leading axes, with unit variance."""
-        return (self.rows - self.rows.mean(0)).flatten(1) @ self._whitening(rank).T
+    def whitened(self, rank: int, rows: Tensor | None = None) -> Float[Tensor, "row axis"]:
+        """The coordinates along the leading axes, at unit variance, of its own rows or others."""
+        whitening, rows = self._whitening(rank), self.rows if rows is None else rows
+        return rows.flatten(1) @ whitening.T - whitening @ self._mean
 
     def crosscoder(
         self,
@@ -66,7 +71,7 @@ class Sample:
         """The crosscoder of the activations that has this encoder of the whitened coordinates, and
         least-squares directions."""
         encoder = encoder.to(self.rows) @ self._whitening(encoder.shape[1])
-        bias = bias.to(encoder) - encoder @ self.rows.mean(0).flatten()
+        bias = bias.to(encoder) - encoder @ self._mean
         encoder = encoder.unflatten(1, self.rows.shape[1:])
         coder = Crosscoder.from_tensors(encoder, bias, encoder, self.rows[0], kind, k)
         return crosscoders.refit(coder, self.rows)
