@@ -65,8 +65,9 @@ def _finding(within: pd.DataFrame, classes: pd.DataFrame) -> str:
     share = classes[classes.checkpoint.between(1, last - 1)].groupby("status").share.mean().dropna()
     if {"old", "unseen"} <= set(share.index):
         sentences.append(
-            f"{share['old']:.0%} of an old class's mean lies in the span of the current task's "
-            f"means, against {share['unseen']:.0%} for classes not yet seen."
+            f"Between the first checkpoint and the last, {share['old']:.0%} of an old mean's "
+            f"squared length lies in the span of the current task's means, against "
+            f"{share['unseen']:.0%} for classes not yet seen."
         )
     norm = classes[classes.checkpoint == last].groupby("status").norm.mean()
     sentences.append(
@@ -97,7 +98,7 @@ def _collapse(measures: pd.DataFrame) -> list[Block]:
         ("nc4", "NC4 (share of images)"): "How often the network picks the nearest class mean.",
     }
     figures = [Figure(lines(table, _CHECKPOINT, y, "line"), x, True) for y, x in captions.items()]
-    figures[0].figure.update_yaxes(type="log", dtick="D2")
+    figures[0].figure.update_yaxes(type="log", dtick="D2", tickformat=".3~g")
     return _drawn(*figures)
 
 

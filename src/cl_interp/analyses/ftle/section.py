@@ -89,12 +89,12 @@ def _spread(images: pd.DataFrame) -> Figure:
 
 def _by_range(images: pd.DataFrame) -> Figure:
     images = images.assign(line=np.where(images.task == images.checkpoint, _NEW, _OLD))
-    fifth = np.ceil(5 * images.groupby("line").ftle.rank(pct=True))
+    fifth = np.ceil(5 * images.groupby(["checkpoint", "task"]).ftle.rank(pct=True))
     bins = images.groupby(["line", fifth.rename("fifth")])[["ftle", "right"]].mean().reset_index()
     axes = ("ftle", "FTLE"), ("right", "Test accuracy")
     figure = lines(bins, *axes, "line", colours={_NEW: BLUE, _OLD: ORANGE}, yaxis_tickformat=".0%")
     caption = (
-        "Accuracy in each fifth of the exponents, over all checkpoints. A drop at either end means "
-        "that images go wrong where space is most squeezed or stretched."
+        "Accuracy in each fifth of the exponents, ranked within a checkpoint and task. A drop at "
+        "either end means that images go wrong where space is most squeezed or stretched."
     )
     return Figure(figure, caption, half=True)

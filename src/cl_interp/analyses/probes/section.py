@@ -52,10 +52,12 @@ def _finding(final: pd.DataFrame) -> str:
     old = final.iloc[:-1][["network", "probe", "shallow", "deep"]].mean()
     if old.shallow < 0.01:
         verdict = "The network forgot next to nothing"
-    elif old.probe - old.network > old.shallow / 2:
+    elif old.probe - old.network <= old.shallow / 2:
+        verdict = "A new linear head would win back at most half of what the network forgot"
+    elif old.deep < old.shallow / 2:
         verdict = "Most of what the network forgot is still in its features"
     else:
-        verdict = "A new linear head would win back at most half of what the network forgot"
+        verdict = "The features lost ground too, but a new linear head would win much back"
     shallow, deep = (shown(100 * points, ".1f") for points in (old.shallow, old.deep))
     return (
         f"{verdict}. On old tasks it lost {shallow} points and ends at {old.network:.1%}; a linear "
