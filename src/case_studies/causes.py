@@ -15,6 +15,7 @@ from case_studies.sweep import Results
 from cl_interp.features.account import CAUSES
 from cl_interp.report.figures import stacked_causes
 from cl_interp.report.page import Figure, Section, Table
+from cl_interp.report.theme import literal
 from cl_interp.training import (
     EWC,
     L2,
@@ -96,7 +97,7 @@ def sections(results: Results) -> list[Section]:
                 Figure(
                     _figure(results),
                     "Each bar is the mean account of old tasks at the head's input. A method can "
-                    "lose little by learning little: under its name is the accuracy on a task just "
+                    "lose little by learning little: above its name is the accuracy on a task just "
                     "learned.",
                 ),
                 Table(interval_table(rows, "run"), "Means with 95% intervals; causes in points."),
@@ -119,9 +120,10 @@ def _figure(results: Results) -> go.Figure:
         causes = mean_causes(results, runs := [f"{scenario}: {name}" for name in names])
         bars = stacked_causes(causes, "method")
         figure.add_traces(bars.update_traces(showlegend=column == 1).data, rows=1, cols=column)
+        learned = [results.by_seed(run, "accuracy", "learned").mean() for run in runs]
         labels = [
-            f"{name.replace(' ', '<br>', 1)}<br>{results.by_seed(run, 'accuracy', 'learned').mean():.0f}%"
-            for name, run in zip(names, runs, strict=True)
+            f"{accuracy:.0f}%<br>{literal(name).replace(' ', '<br>')}"
+            for name, accuracy in zip(names, learned, strict=True)
         ]
         ticks = {"tickvals": runs, "ticktext": labels, "tickangle": 0, "tickfont": {"size": 11}}
         figure.update_xaxes(ticks, title=titles[column - 1], col=column)

@@ -40,7 +40,10 @@ class Interval:
         mean, low, high = (
             f"{x:z.{digits}f}".replace("-", "−") for x in (self.mean, self.low, self.high)
         )
-        return f"{mean} [{low}, {high}]" if self.seeds > 1 else mean
+        # Unbroken, so that a table keeps an interval on one line.
+        return (
+            f"{mean}\N{NO-BREAK SPACE}[{low},\N{NO-BREAK SPACE}{high}]" if self.seeds > 1 else mean
+        )
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,9 @@ class Claim:
     def bound(self) -> str:
         """What the measure must be."""
         sides = ((">", self.above), ("<", self.below))
-        return " and ".join(f"{sign} {x:g}" for sign, x in sides if math.isfinite(x))
+        return " and ".join(
+            f"{sign} {x:g}".replace("-", "−") for sign, x in sides if math.isfinite(x)
+        )
 
 
 OURS = "our question"

@@ -117,7 +117,7 @@ def sections(results: Results) -> list[Section]:
                 Figure(_fates(results, names), "The blame, by what became of the feature."),
                 Table(
                     interval_table(details, "setting"),
-                    "Means with 95% intervals. One rotation is the best orthogonal map of the whole "
+                    "Means with 95% intervals. One rotation is the best orthogonal map of the "
                     "layer. The last three columns are medians of the ten most blamed features.",
                 ),
             ],

@@ -1,5 +1,6 @@
 """The study's figures. Lines are means over seeds, and bands span the seeds."""
 
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,6 @@ from case_studies.sweep import Results
 from cl_interp.report.page import Figure, Section, Table
 
 BUFFER = "buffer", "buffer (share of each old class)"
-CHECKPOINT = "checkpoint", "checkpoint"
 
 
 def sections(results: Results) -> list[Section]:
@@ -78,28 +78,36 @@ def _geometry(results: Results) -> Section:
         "experiment in ('no decay', 'strong decay') and task == 0 and checkpoint > 0"
     )
     old = _sweep(results, "means", "class").query("status == 'old'")
-    whole_numbers, log = {"xaxis_dtick": 1}, {"yaxis_type": "log"}
-    figures = {
-        "Collapse of the current task's classes, at 5%. Lower is tighter.": curves(
-            epochs, ("time", "epoch"), ("nc1", "NC1"), "name", **log
+    over_time = partial(curves, x=("checkpoint", "checkpoint"), xaxis_dtick=1)
+    figures = [
+        (
+            curves(epochs, ("time", "epoch"), ("nc1", "NC1"), "name", yaxis_type="log"),
+            "Collapse of the current task's classes, at 5%. Lower is tighter.",
         ),
-        "All classes seen so far, by buffer. Zero is a perfect simplex.": curves(
-            whole, CHECKPOINT, ("nc2_cosines", "NC2 (cosines)"), "buffer", **whole_numbers
+        (
+            over_time(whole, y=("nc2_cosines", "NC2 (cosines)"), by="buffer"),
+            "All classes seen so far, by buffer. Zero is a perfect simplex.",
         ),
-        "The class means' spectrum, with one head and with many. A fall to zero is lost rank.": curves(
-            spectra, ("place", "place"), ("singular_value", "singular value"), **log
+        (
+            curves(
+                spectra, ("place", "place"), ("singular_value", "singular value"), yaxis_type="log"
+            ),
+            "The class means' spectrum, with one head and with many. A cliff is lost rank.",
         ),
-        "Without replay. Lines that meet say that forgotten classes look unseen.": curves(
-            plain, CHECKPOINT, ("share", "share in the current means' span (%)"), "status", **whole_numbers
+        (
+            over_time(plain, y=("share", "share in the current means' span (%)"), by="status"),
+            "Without replay. Lines that meet say that forgotten classes look unseen.",
         ),
-        "Old classes' means, by buffer. A fall to zero is minority collapse.": curves(
-            old, CHECKPOINT, ("norm", "length of a centred mean"), "buffer", **whole_numbers
+        (
+            over_time(old, y=("norm", "length of a centred mean"), by="buffer"),
+            "Old classes' means, by buffer. A fall to zero is minority collapse.",
         ),
-        "The first task's means outside the current means' span, without replay.": curves(
-            decays, CHECKPOINT, ("outside", "length outside the span"), **whole_numbers
+        (
+            over_time(decays, y=("outside", "length outside the span")),
+            "The first task's means outside the current means' span, without replay.",
         ),
-    }  # fmt: skip
-    blocks = [Figure(figure, caption, half=True) for caption, figure in figures.items()]
+    ]
+    blocks = [Figure(figure, caption, half=True) for figure, caption in figures]
     return Section("Collapse", "The geometry of the training images' class means.", blocks)
 
 
@@ -114,9 +122,10 @@ def _heads(results: Results) -> Section:
     repair = _sweep(results, "repair", "class")
     repair[heads] *= 100
     gain = repair.groupby("buffer", sort=False)[heads].mean().eval("repaired - head")
+    gains = ", ".join(f"{x:+.1f} points at {buffer}" for buffer, x in gain.items())
     return Section(
         "Better heads on the same features",
-        f"Head repair changes final accuracy by {', '.join(f'{x:+.1f} points at {n}' for n, x in gain.items())}.",
+        f"Head repair changes final accuracy by {gains}.",
         [
             Figure(
                 dots(scores, "final accuracy (%)"),

@@ -1,11 +1,8 @@
 """The paper's claims and our figures."""
 
-from functools import partial
-
-import numpy as np
 import pandas as pd
 
-from case_studies.claims import Claim
+from case_studies.claims import OURS, Claim
 from case_studies.figures import curves, dots, interval_table
 from case_studies.low_rank.experiments import REGIMES, Contest
 from case_studies.sweep import Results
@@ -51,7 +48,7 @@ def claims(results: Results) -> list[Claim]:
             f"{FULL}: cosine, forecast − outputs move to the new task's mean target",
             at(FULL, "forecasts", "cosine - baseline_cosine"),
             above=0,
-            paper="our question",
+            paper=OURS,
         ),
         *(
             Claim(
@@ -79,7 +76,7 @@ def claims(results: Results) -> list[Claim]:
         *(
             Claim(
                 f"Coupling predicts the size of the drift: {regime}",
-                "rank correlation of ‖K_AB‖ and drift, over pairs of tasks",
+                "correlation of ‖K_AB‖ and drift over old tasks, each relative to its boundary's mean",
                 _correlation(results, regime),
                 above=0,
             )
@@ -103,7 +100,7 @@ def claims(results: Results) -> list[Claim]:
                 "the difference in final accuracy (points)",
                 final("spectral") - final(rival),
                 above=0,
-                paper="" if rival in ("none", "EWC") else "our question",
+                paper="" if rival in ("none", "EWC") else OURS,
             )
             for rival in ("none", "EWC", "LwF", "replay", "DER++")
         ),
@@ -113,89 +110,86 @@ def claims(results: Results) -> list[Claim]:
 def _correlation(results: Results, regime: str) -> pd.Series:
     if regime not in set(results.jobs.experiment):
         return pd.Series(dtype=float)
-    seeds = results.tables["forecasts"].query("experiment == @regime").groupby("seed")
-    return pd.Series({seed: x.coupling.corr(x.drift, method="spearman") for seed, x in seeds})
+    seeds = _relative(results).query("experiment == @regime").groupby("seed")
+    return pd.Series({seed: x.coupling.corr(x.drift) for seed, x in seeds})
+
+
+def _relative(results: Results) -> pd.DataFrame:
+    """Coupling and drift over their means at a boundary. Across boundaries both move with the
+    number of outputs, which would swamp any relation between them."""
+    rows, columns = results.tables["forecasts"].copy(), ["coupling", "drift"]
+    rows[columns] /= rows.groupby(["experiment", "seed", "checkpoint"])[columns].transform("mean")
+    return rows
 
 
 def sections(results: Results) -> list[Section]:
     """The forecast, the modes, and the methods."""
-    at = partial(results.by_seed, table="forecasts")
-    columns = (
-        "cosine",
-        "baseline_cosine",
-        "centred_cosine",
-        "baseline_centred_cosine",
-        "norm_ratio",
-    )
-    agreement = {x: {column: at(x, column=column) for column in columns} for x in REGIMES}
-    forecasts = results.tables["forecasts"].set_index("experiment").loc[list(REGIMES)]
-    accuracy = themed(x="forecast accuracy (%)", y="observed accuracy (%)")
-    coupling = themed(x="coupling, over the regime's mean", y="drift (root mean square)")
-    for regime, rows in forecasts.groupby("experiment", sort=False):
-        points = {"name": regime, "mode": "markers", "opacity": 0.7}
-        accuracy.add_scatter(
-            x=list(100 * rows.accuracy_forecast), y=list(100 * rows.accuracy_next), **points
-        )
-        coupling.add_scatter(
-            x=list(rows.coupling / rows.coupling.mean()), y=list(rows.drift), **points
-        )
-    modes = results.tables["modes"].set_index("experiment").loc[list(REGIMES)].reset_index()
-    modes["held"] = 100 * modes.groupby(["experiment", "seed", "checkpoint"]).energy.cumsum()
-    angles = {x: results.by_seed(x, "subspaces", "mean_angle") for x in REGIMES[1:]}
-    methods = [x.name for x in results.experiments if isinstance(x, Contest)]
-    scores = {
-        name: {f"{x} (%)": results.by_seed(name, "accuracy", x) for x in ("learned", "final")}
-        for name in methods
+    return [_forecast(results), _modes(results), _methods(results)]
+
+
+def _by_regime(table: pd.DataFrame) -> pd.DataFrame:
+    return table.set_index("experiment").loc[list(REGIMES)].reset_index()
+
+
+def _forecast(results: Results) -> Section:
+    columns = [f"{x}{kind}cosine" for kind in ("", "centred_") for x in ("", "baseline_")]
+    rows = {
+        regime: {x: results.by_seed(regime, "forecasts", x) for x in (*columns, "norm_ratio")}
+        for regime in REGIMES
     }
-    cosines = ", ".join(
-        f"{np.mean(x['centred_cosine']):.3f} for {name}" for name, x in agreement.items()
+    forecasts = _by_regime(_relative(results))
+    guesses = forecasts.assign(
+        centred_cosine=forecasts.baseline_centred_cosine, experiment="baseline"
     )
-    return [
-        Section(
-            "Forecast against observed drift",
-            f"With each output's mean taken off, the cosine is {cosines}.",
-            [
-                Table(
-                    interval_table(agreement, "regime"),
-                    "Means with 95% intervals. The baseline moves every output to the new task's mean target.",
-                ),
-                Figure(
-                    accuracy,
-                    "Old tasks after each boundary. A perfect forecast is on the diagonal.",
-                    True,
-                ),
-                Figure(coupling, "A rising cloud says that ‖K_AB‖ predicts the drift.", True),
-            ],
-        ),
-        Section(
-            "Modes",
-            "A frozen backbone's eigenspaces each have one dimension for each of the task's outputs.",
-            [
-                Figure(
-                    curves(
-                        modes, ("mode", "leading eigenspaces"), ("held", "drift energy held (%)")
-                    ),
-                    "The first task's drift. Bands span the seeds.",
-                    half=True,
-                ),
-                Figure(
-                    dots(angles, "mean principal angle (degrees)"),
-                    "How far the 20 leading modes turn at a boundary.",
-                    half=True,
-                ),
-            ],
-        ),
-        Section(
-            "Methods",
-            "One shared head, but for the last row. Every method that keeps images keeps the same number.",
-            [
-                Figure(
-                    dots(
-                        {name: x["final (%)"] for name, x in scores.items()}, "final accuracy (%)"
-                    ),
-                    "DER holds all the kept images' logits; the spectral regulariser, only their leading modes.",
-                ),
-                Table(interval_table(scores, "method"), "Means with 95% intervals."),
-            ],
-        ),
-    ]
+    cosines = curves(
+        pd.concat([forecasts, guesses]),
+        ("checkpoint", "checkpoint before the boundary"),
+        ("centred_cosine", "centred cosine"),
+        xaxis_dtick=1,
+    )
+    coupling = themed(x="coupling, over the boundary's mean", y="drift, over the boundary's mean")
+    for regime, x in forecasts.groupby("experiment", sort=False):
+        coupling.add_scatter(x=list(x.coupling), y=list(x.drift), name=regime, mode="markers")
+    means = ", ".join(f"{x['centred_cosine'].mean():.3f} for {name}" for name, x in rows.items())
+    return Section(
+        "Forecast against observed drift",
+        f"With each output's mean taken off, the cosine is {means}.",
+        [
+            Figure(cosines, "The baseline moves every output to the new task's mean target.", True),
+            Figure(coupling, "A rising cloud would say that ‖K_AB‖ predicts the drift.", True),
+            Table(interval_table(rows, "regime"), "Means with 95% intervals."),
+        ],
+    )
+
+
+def _modes(results: Results) -> Section:
+    modes = _by_regime(results.tables["modes"])
+    modes["held"] = 100 * modes.groupby(["experiment", "seed", "checkpoint"]).energy.cumsum()
+    held = curves(modes, ("mode", "leading eigenspaces"), ("held", "drift energy held (%)"))
+    angles = {x: results.by_seed(x, "subspaces", "mean_angle") for x in REGIMES[1:]}
+    turned = dots(angles, "mean principal angle (degrees)")
+    return Section(
+        "Modes",
+        "A frozen backbone's eigenspaces each have a dimension for each of the task's outputs.",
+        [
+            Figure(held, "The first task's drift. Bands span the seeds.", half=True),
+            Figure(turned, "How far the 20 leading modes turn at a boundary.", half=True),
+        ],
+    )
+
+
+def _methods(results: Results) -> Section:
+    rows = {
+        x.name: {f"{c} (%)": results.by_seed(x.name, "accuracy", c) for c in ("learned", "final")}
+        for x in results.experiments
+        if isinstance(x, Contest)
+    }
+    final = dots({name: x["final (%)"] for name, x in rows.items()}, "final accuracy (%)")
+    return Section(
+        "Methods",
+        "The tasks share one head. Every method that keeps images keeps the same number.",
+        [
+            Figure(final, "DER holds all the kept logits; the spectral method, a few modes."),
+            Table(interval_table(rows, "method"), "Means with 95% intervals."),
+        ],
+    )

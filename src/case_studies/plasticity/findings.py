@@ -91,8 +91,8 @@ def sections(results: Results) -> list[Section]:
     return [
         Section(
             "Plain training",
-            "Each task is also learned from the initial weights on the same budget. Lines are means "
-            "over a tenth of the stream, and bands span the seeds.",
+            "Each task is also learned from the initial weights on the same budget. Lines are "
+            "means over a tenth of the stream, and bands span the seeds.",
             [
                 *drawn,
                 Figure(_maps(results), "FTLE over the square after the last task, for seed 0."),
