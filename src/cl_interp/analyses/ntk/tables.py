@@ -80,7 +80,7 @@ def _forecasts(boundary: Boundary) -> Named:
             **asdict(agreement(_felt(drift[:, choices], boundary.squared), observed)),
             "baseline_cosine": baseline.cosine,
             "baseline_centred_cosine": baseline.centred_cosine,
-            "coupling": float(coupling[:, choices].sum(1).mean().sqrt()),
+            "coupling": float(coupling[:, choices].mean().sqrt()),
             "drift": float(observed.square().mean().sqrt()),
             **accuracy.mean(),
         }
