@@ -161,8 +161,7 @@ def _coupling(forecasts: pd.DataFrame) -> Figure:
     figure = themed(*points, x="Coupling, over the kernel's largest", y="Accuracy lost (points)")
     caption = (
         "Each point is an old task at one boundary, against ‖K_AB‖ per image pair and "
-        "output. "
-        "A rising cloud would mean that coupling tells how much is forgotten."
+        "output. A rising cloud would mean that coupling tells how much is forgotten."
     )
     return Figure(figure, caption, half=True)
 
