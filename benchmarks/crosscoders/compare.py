@@ -102,7 +102,7 @@ def compare_steps(args: argparse.Namespace) -> None:
 def run(
     name: str, x: Tensor, test: Tensor, size: Size, steps: int, rate: Any
 ) -> tuple[float, float]:
-    """Train from nothing, print the quality on `test`, and return (unexplained variance, seconds)."""
+    """Train anew, print the quality on `test`, and return (unexplained variance, seconds)."""
     trained = []
 
     def train() -> None:

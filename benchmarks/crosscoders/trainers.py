@@ -104,7 +104,7 @@ class SaeLens(Peer):
 
 
 class Sparsify(Peer):
-    """sparsify's `SparseCoder`. Its trainer needs a language model, so its step is repeated here."""
+    """sparsify's `SparseCoder`. Its trainer needs a language model, so the step is here."""
 
     def __init__(
         self, x: Tensor, size: Size, steps: int, rate: float, bf16: bool, signum: bool = False

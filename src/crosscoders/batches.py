@@ -53,7 +53,7 @@ class Rows:
 
 
 class Stream(Rows):
-    """Rows that pass through a shuffle buffer. The sample and held-out rows are from its first fill."""
+    """Rows that pass through a shuffle buffer, whose first fill gives the held-out rows."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Stream(Rows):
         held_out: float,
         seed: int,
     ) -> None:
-        lengths = {number: len(batch) for number, batch in head.items()}
+        lengths = {number: len(head[number]) for number in sorted(head)}
         super().__init__(_joined(head), held_out, seed)
         self.source, self.rest = source, rest
         kept = torch.ones(len(self.x), dtype=torch.bool).index_fill_(0, self.held, False)
@@ -110,7 +110,8 @@ def open_rows(activations: Any, held_out: float, seed: int, buffer_bytes: int) -
     """Check `activations`, reading no more of an iterable than fills the buffer."""
     if isinstance(activations, Tensor) or not isinstance(activations, Iterable):
         return Rows(checked(activations), held_out, seed)
-    head, size = {}, 0
+    head: dict[int, Tensor] = {}
+    size = 0
     batches = _one_pass(activations, torch.Generator().manual_seed(seed), None)
     for number, batch in batches:
         if size >= buffer_bytes:
@@ -119,7 +120,7 @@ def open_rows(activations: Any, held_out: float, seed: int, buffer_bytes: int) -
         size += batch.nbytes
     if not head:
         raise DataError("There are no activations: the iterable is empty or used up.")
-    return Rows(_joined(dict(sorted(head.items()))), held_out, seed)
+    return Rows(_joined(head), held_out, seed)
 
 
 def _one_pass(
@@ -136,15 +137,21 @@ def _one_pass(
 
 
 def _joined(batches: dict[int, Tensor]) -> Tensor:
-    """The batches as one tensor. The dictionary is emptied, so that its copy can be freed."""
-    joined = torch.cat([*batches.values()])
-    batches.clear()
+    """The batches in order, as one tensor. Each is let go once copied, to halve the peak memory."""
+    numbers = sorted(batches)
+    lengths, first = [len(batches[number]) for number in numbers], batches[numbers[0]]
+    joined = first.new_empty(sum(lengths), *first.shape[1:])
+    places = dict(zip(numbers, joined.split(lengths), strict=True))
+    while batches:
+        number, batch = batches.popitem()
+        places[number].copy_(batch)
     return joined
 
 
 def _regrouped(pieces: Iterator[Tensor], size: int) -> Iterator[Tensor]:
     """The same rows in the same order, `size` at a time."""
-    waiting, missing = [], size
+    waiting: list[Tensor] = []
+    missing = size
     for piece in pieces:
         while len(piece) >= missing:
             yield torch.cat([*waiting, piece[:missing]]) if waiting else piece[:size]

@@ -1,7 +1,7 @@
 """Training settings, and the defaults that follow from the data."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -62,7 +62,7 @@ class Config:
     precision: str | None = None
     """"bfloat16" or "float32", for the products; weights are float32. Default: the faster."""
 
-    buffer_bytes: int = 2**30
+    buffer_bytes: int = 2**29
     """Memory for shuffling an iterable of batches. An iterable that fits is read only once."""
 
     def __post_init__(self) -> None:
@@ -81,7 +81,8 @@ class Config:
 
     def _check(self, name: str, number: type, low: Any, high: Any, wanted: str) -> None:
         value = getattr(self, name)
-        if value is not None and not (isinstance(value, number) and low <= value < high):
+        unset = value is None and getattr(Config, name) is None
+        if not (unset or (isinstance(value, number) and low <= value < high)):
             raise ConfigError(f"`{name}` must be {wanted}, not {value!r}.")
 
 

@@ -42,49 +42,50 @@ class Fit:
         data_parallel: bool = False,
     ) -> None:
         held_out = (0 if config.steps else 0.1) if config.held_out is None else config.held_out
-        self.rows = open_rows(activations, float(held_out), config.seed, config.buffer_bytes)
         self.device = device = training_device(config, data_parallel)
+        self.rows = open_rows(activations, float(held_out), int(config.seed), config.buffer_bytes)
         self.resume, self.data_parallel = resume, data_parallel
         if start is not None:
             check_shape(self.rows.x, start.offset.shape)
             config = _sized_like(start, config)
-        latents, k, self.batch_size = sizes(config, len(self.rows.training), self.rows.x.shape[2])
-        if data_parallel and self.batch_size < distributed.get_world_size():
-            raise ConfigError("`batch_size` must be at least the number of processes.")
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        if self.stream is not None:
+            self.stream.wait_stream(torch.cuda.current_stream(device))
+        with self._on_stream():
+            self._begin(config, start)
+            if resume:
+                self.identity = _identity(config, self.rows.x, start)
+                self._restore(resume)
+            if data_parallel:
+                for tensor in vars(self.state).values():
+                    distributed.broadcast(tensor, 0)
+            self.batches = self.rows.batches(self.batch_size, self.schedule.step, device)
+            self.step = make_step(self.state, self.recipe, config.precision, data_parallel)
+            self._take = _on_raw_rows(self.step, self.scaling.apply)
+            if self.stream is not None and not data_parallel:
+                self._take = Graphed(self._take, device)
 
-        sample = self.rows.sample().to(device)
+    def _begin(self, config: Config, start: Crosscoder | None) -> None:
+        """Take the sizes, the units, the first weights and the schedule from the data."""
+        latents, k, self.batch_size = sizes(config, len(self.rows.training), self.rows.x.shape[2])
+        if self.data_parallel and self.batch_size < distributed.get_world_size():
+            raise ConfigError("`batch_size` must be at least the number of processes.")
+        sample = self.rows.sample().to(self.device)
         self.scaling = fit_scaling(sample)
-        self.sample = self.scaling.apply(sample)
-        held = self.scaling.apply(self.rows.held_out().to(device))
-        self.check_rows = held if len(held) > 1 else self.sample
+        self.sample = sample = self.scaling.apply(sample)
+        held = self.scaling.apply(self.rows.held_out().to(self.device))
+        self.check_rows = held if len(held) > 1 else sample
         if start is None:
-            state, init = initial_state(
-                self.sample, latents, k, config.kind, config.init, self.rows.random
-            )
+            random = self.rows.random
+            self.state, init = initial_state(sample, latents, k, config.kind, config.init, random)
         else:
-            state, init = State.from_crosscoder(start.to(device), self.scaling), "start"
+            self.state, init = State.from_crosscoder(start.to(self.device), self.scaling), "start"
         self.recipe = recipe_for(config, latents, k, self.batch_size, init)
-        self.state = state
         self.schedule = Schedule(
             end=int(config.steps or config.max_steps),
             open=config.steps is None,
             earliest=min(max(200, latents // 2), 500),
         )
-        if resume:
-            self.identity = _identity(config, self.rows.x, start)
-            self._restore(resume)
-        if data_parallel:
-            for tensor in vars(state).values():
-                distributed.broadcast(tensor, 0)
-
-        self.step = make_step(state, self.recipe, config.precision, data_parallel)
-        self.batches = self.rows.batches(self.batch_size, self.schedule.step, device)
-        self._take: Callable[..., None] = _on_raw_rows(self.step, self.scaling.apply)
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        if self.stream is not None:
-            if not data_parallel:
-                self._take = Graphed(self._take, device)
-            self.stream.wait_stream(torch.cuda.current_stream(device))
 
     @property
     def done(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from crosscoders import files
-from crosscoders.activations import check_shape, is_finite
+from crosscoders.activations import checked, is_finite
 from crosscoders.config import check_k, check_kind
 from crosscoders.errors import ConfigError, DataError, FormatError
 
@@ -84,7 +84,7 @@ class Crosscoder:
             weight.detach().to(directions.device, torch.float32, copy=True).contiguous()
             for weight in (encoder, bias, directions, offset)
         )
-        return cls(encoder, bias, directions, offset, kind, k, threshold)
+        return cls(encoder, bias, directions, offset, kind, k, float(threshold))
 
     def __repr__(self) -> str:
         latents, checkpoints, width = self.directions.shape
@@ -102,7 +102,7 @@ class Crosscoder:
 
     def encode(self, x: Tensor) -> Tensor:
         """(samples, checkpoints, width) → (samples, latents), on the device of `x`."""
-        check_shape(x, self.offset.shape)
+        checked(x, self.offset.shape)
         pre = torch.addmm(self.bias, x.flatten(1).to(self.encoder), self.encoder.flatten(1).T)
         if self.kind == "topk" and self.k:
             values, indices = pre.topk(self.k, sorted=False)
@@ -120,7 +120,7 @@ class Crosscoder:
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Write this crosscoder into `folder`, replacing one that was saved there before."""
-        settings = {"kind": self.kind, "k": self.k, "threshold": self.threshold}
+        settings = {"kind": self.kind, "k": self.k and int(self.k), "threshold": self.threshold}
         files.write(Path(folder) / files.CROSSCODER, self.weights, settings)
 
     @classmethod

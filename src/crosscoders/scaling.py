@@ -1,4 +1,4 @@
-"""The units of training: centred, with every checkpoint equally long and the median row of length 1."""
+"""The units of training: centred, all checkpoints equally long, the median row of length 1."""
 
 from dataclasses import dataclass
 
@@ -26,17 +26,17 @@ def fit_scaling(sample: Float[Tensor, "row checkpoint width"]) -> Scaling:
     """A centre and a scale that a few huge rows cannot move."""
     centre = sample[0].float()
     x = sample.float() - centre
-    weight = x.new_ones(len(x))
+    unit = torch.linalg.vector_norm(x, torch.inf, (0, 2))[:, None].clamp_min(1e-30)
+    x, weight = x.div_(unit), x.new_ones(len(x))  # In this unit no square overflows.
     for _ in range(3):
         mean = torch.tensordot(weight / weight.sum(), x, dims=1)
-        centre, x = centre + mean, x.sub_(mean)
-        largest = x.abs().amax((0, 2)).clamp_min(1e-30)
-        length = (x / largest[:, None]).norm(dim=2) * largest
+        centre, x = centre + unit * mean, x.sub_(mean)
+        length = x.norm(dim=2)
         # Where most rows are alike the median says nothing, and a constant checkpoint has no scale.
         scale = torch.maximum(length.median(0).values, length.mean(0) / LONG_ROW)
-        scale = torch.where(scale > 0, scale * x.shape[1] ** 0.5, 1)
-        weight = row_weights(length / scale)[:, 0]
-    return Scaling(centre, scale[:, None])
+        scale *= x.shape[1] ** 0.5
+        weight = row_weights(length / scale.clamp_min(1e-30))[:, 0]
+    return Scaling(centre, torch.where(scale[:, None] > 0, unit * scale[:, None], 1))
 
 
 def row_weights(x: Float[Tensor, "row unit"]) -> Float[Tensor, "row 1"]:

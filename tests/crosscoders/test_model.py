@@ -34,6 +34,8 @@ def test_misshapen_input_is_refused():
     coder = random_coder()
     with pytest.raises(DataError, match=r"\(2, 5\), but got \(5, 2\)"):
         coder.encode(torch.zeros(3, 5, 2))
+    with pytest.raises(DataError, match="NaN or infinity"):
+        coder.encode(torch.full((3, 2, 5), torch.inf))
     with pytest.raises(DataError, match="samples, 12"):
         coder.decode(torch.zeros(3, 11))
     with pytest.raises(DataError, match="must have shape"):

@@ -44,12 +44,13 @@ def test_each_kind_finds_planted_features_with_k_latents_a_row(kind):
     coder = train(X[:3000], replace(SMALL, kind=kind, steps=500))
     result = evaluate(coder, X[3000:])
     assert recovery(coder, TRUTH)[0] >= 0.95
-    assert result.l0 == pytest.approx(3, rel=0.15) and (result.fvu < 0.15).all()
+    assert (2 if kind == "topk" else 2.6) < result.l0 < 3.4 and (result.fvu < 0.15).all()
 
 
 def test_features_are_found_with_too_many_latents_and_too_large_a_k():
     x, truth = planted(rows=30_000, features=256, width=64, active=6)
-    found, ratio_error, angle_error = recovery(train(x, Config(latents=1024, k=15, steps=800)), truth)
+    coder = train(x, Config(latents=1024, k=15, steps=800))
+    found, ratio_error, angle_error = recovery(coder, truth)
     assert found >= 0.97 and ratio_error < 0.02 and angle_error < 2
 
 

@@ -1,4 +1,4 @@
-"""The training step in dense products, for any kind and device, and the update that all steps share.
+"""The step in dense products, for any kind and device, and the update that all steps share.
 
 The loss is Σ_rows [ w ‖r‖² / 2 + √w λ Σ_latents ρ(z) ], with r the residual and w the row's weight.
 For relu ρ(z) = z. Otherwise ρ(z) = τ (1 − exp(−z / τ)), which stops spare slots from being filled
@@ -131,7 +131,7 @@ class DenseStep:
     def move_encoder(
         self, block: slice, gradient: Tensor, bias_part: Tensor, rate: Tensor | float
     ) -> None:
-        """Update some rows of the encoder. `bias_part` is the bias's share of the squared length."""
+        """Update some rows of the encoder. The bias adds `bias_part` to the squared length."""
         gradient, moment = gradient.float(), self.state.encoder_moment[block]
         moment.lerp_(gradient.norm(dim=1).square_().add_(bias_part), 1 - MEMORY)
         rows = self.state.encoder[block]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Graphed:
-    """Calls `step(batch, pace)`: directly the first time, which compiles and warms it, then as a graph.
+    """Calls `step(batch, pace)` once directly, which compiles and warms it, and then as a graph.
 
     It must be called on one stream, not the default one, with batches of one shape.
     """

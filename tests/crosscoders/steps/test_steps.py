@@ -92,7 +92,7 @@ def check_gradients(path, recipe, x, state, dtype):
 
 def without_ties(x, state, k):
     """Make the winners clear, so that rounding to bfloat16 cannot change which latents fire."""
-    latents, units = state.encoder.shape
+    latents = len(state.encoder)
     state.encoder.mul_(0.05)
     state.bias.fill_(-0.5)
     x[:, : 2 * k] = 0
@@ -182,7 +182,7 @@ def test_a_batch_on_which_nothing_fires_moves_no_direction():
     torch.testing.assert_close(state.decoder, before)
 
 
-def test_the_sparse_step_allocates_nothing_of_the_size_of_the_weights_or_the_latents(monkeypatch):
+def test_the_sparse_step_allocates_nothing_large(monkeypatch):
     monkeypatch.setattr(sparse, "BLOCK_WEIGHTS", 2**14)
     x, state = problem(rows=128, latents=4096, units=128)
     step = make("sparse", state, RECIPE, torch.bfloat16)
@@ -194,7 +194,9 @@ def test_the_sparse_step_allocates_nothing_of_the_size_of_the_weights_or_the_lat
             result = function(*args, **(kwargs or {}))
             if function._schema.returns[0].alias_info is None:
                 results = result if isinstance(result, tuple) else [result]
-                sizes.extend(r.numel() for r in results if torch.is_tensor(r) and not r.is_sparse_csr)
+                sizes.extend(
+                    r.numel() for r in results if torch.is_tensor(r) and not r.is_sparse_csr
+                )
             return result
 
     with Watch():
