@@ -43,7 +43,7 @@ def exits_cleanly() -> Iterator[None]:
         print(f"error: {error}{advice}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
-        print("\nStopped. Run the same command again to resume.", file=sys.stderr)
+        print("\nStopped. The same command resumes from what was saved.", file=sys.stderr)
         sys.exit(130)
 
 

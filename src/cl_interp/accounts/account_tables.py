@@ -93,9 +93,8 @@ def image_table(pair: Pair, ranking: Ranking, trial: Mapping[str, Tensor]) -> pd
     worst = torch.nn.functional.pad(trial["blame"], (1, 0)).max(1)
     table["feature"], table["feature_blame"] = worst.indices - 1, worst.values
     mean = ranking.mean.mean(0).cpu()
-    table["exposure"] = trial["latents 0"] @ torch.where(
-        mean > 0, ranking.blame[-1].cpu() / mean, 0
-    )
+    rates = torch.where(mean > 0, ranking.blame[-1].cpu() / mean, 0)
+    table["exposure"] = trial["latents 0"] @ rates - table["margin_before"]
     return pd.DataFrame({name: column.numpy() for name, column in table.items()})
 
 

@@ -20,7 +20,8 @@ def run_analyses(context: Context, analyses: Sequence[Analysis]) -> None:
             for name in analysis.reads
             if name in context.findings
         ]
-        key = key_of(context.key, analysis.name, analysis.settings, _code(analysis), read)
+        context.code = key_of(_code(analysis))
+        key = key_of(context.key, analysis.name, analysis.settings, context.code, read)
         if key not in context.shards:
             context.shards.write(key, analysis.compute(context).to_shard())
         context.findings[analysis.name] = Findings.from_shard(context.shards.read(key))

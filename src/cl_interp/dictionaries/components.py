@@ -5,53 +5,55 @@ from jaxtyping import Float
 from torch import Tensor
 
 from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
+from cl_interp.features.geometry import unit
 from crosscoders import Crosscoder
 
 FIRING = 0.44
 """The largest share of the old task's rows on which one sign of a component fires."""
-MAX_AXES = 128
+MAX_AXES, MAX_ROTATED = 128, 48
+FAINT = 0.1
+"""Axes with well under this share of the variance count as faint."""
 
 
-def rotation_of(sample: Sample, count: int) -> Float[Tensor, "axis axis"]:
-    """From the leading `count` whitened coordinates to independent components."""
-    # Each step is a few tiny operations and a test, which a GPU does no faster.
-    rotation = skewed_rotation(sample.whitened(count).cpu(), sample.variances[:count].cpu())
-    return rotation.to(sample.rows)
+def component_crosscoder(sample: Sample, damped: bool) -> Crosscoder:
+    """Two latents for each component, one on either side of the old task's middle values.
 
-
-def component_crosscoder(sample: Sample, rotation: Float[Tensor, "axis axis"]) -> Crosscoder:
-    """Two latents for each component, one on either side of the old task's middle values. The
-    axes that the rotation does not reach are components as they are."""
-    rank = max(sample.rank(NEARLY_ALL, MAX_AXES), len(rotation))
-    whitened = sample.whitened(rank)
-    components = torch.block_diag(rotation, torch.eye(rank - len(rotation)).to(rotation))
+    With `damped`, faint axes are whitened less, so that their noise cannot steer the rotation. A
+    hard cut would not do: two runs that cut at different axes find different components.
+    """
+    rank = sample.rank(NEARLY_ALL, MAX_AXES)
+    whitened, rotated = sample.whitened(rank), min(rank, MAX_ROTATED)
+    # Each step of the search is a few tiny operations and a test, which a GPU does no faster.
+    ratio = (sample.variances[:rotated] / (FAINT * sample.variances.sum())).cpu()
+    gain = (ratio / (1 + ratio)).sqrt() if damped else torch.ones(rotated)
+    rotation = skewed_rotation(whitened[:, :rotated].cpu() * gain, ratio.log1p())
+    components = torch.block_diag(unit(rotation * gain), torch.eye(rank - rotated)).to(whitened)
     signed = torch.cat([components, -components])
-    values = (whitened[: len(sample.old)] @ signed.T).sort(0).values
-    middle, high = (values[int(q * len(values))] for q in (0.5, 1 - FIRING))
+    values = signed @ whitened[: len(sample.old)].T
+    middle, high = (values.kthvalue(int(q * len(sample.old)) + 1).values for q in (0.5, 1 - FIRING))
     return sample.crosscoder(signed, -torch.maximum(high, middle + 0.1))
 
 
 def skewed_rotation(
-    whitened: Float[Tensor, "row axis"], variances: Float[Tensor, " axis"], steps: int = 200
+    rows: Float[Tensor, "row axis"], sizes: Float[Tensor, " axis"], steps: int = 200
 ) -> Float[Tensor, "axis axis"]:
-    """The rotation that maximises Σ skewness² + Σ (log variance)², by fixed-point iteration.
+    """The rotation that maximises Σ (third moment)² + 0.1 Σ (size)², by fixed-point iteration.
 
     A feature is present or absent, so its values are skewed, and a third moment varies far less
     between samples than the fourth that ICA usually takes. Among directions with no skew, which
-    ICA would mix at random, the second term prefers the principal axes.
+    ICA would mix at random, the second term prefers the axes, whose sizes differ.
     """
-    lengths = whitened.norm(dim=1, keepdim=True)
-    u = whitened * (lengths.quantile(0.99) / lengths.clamp_min(1e-12)).clamp(max=1)
-    size = (variances / variances[-1]).log()
-    size = size / size[0].clamp_min(1)
-    rotation = torch.eye(len(variances)).to(u)
+    lengths = rows.norm(dim=1, keepdim=True)
+    x = rows * (lengths.quantile(0.99) / lengths.clamp_min(1e-12)).clamp(max=1)
+    moments = torch.cat([(x * column[:, None]).T @ x for column in x.T]) / len(x)
+    sizes, rotation = sizes / sizes.max().clamp_min(1), torch.eye(len(sizes))
     for _ in range(steps):
-        skew_pull, size_pull = (u @ rotation.T).square().T @ u / len(u), rotation * size
-        ascent = sum(
-            pull * (pull * rotation).sum(1, keepdim=True) for pull in (skew_pull, size_pull)
-        )
-        left, _, right = torch.linalg.svd(ascent + 0.05 * rotation)
-        previous, rotation = rotation, left @ right
+        pulls = (rotation[:, :, None] * rotation[:, None]).flatten(1) @ moments, rotation * sizes
+        skew, size = (pull * (pull * rotation).sum(1, keepdim=True) for pull in pulls)
+        ascent = skew + 0.1 * size
+        damping = 0.05 * ascent.norm(dim=1, keepdim=True) * rotation
+        left, _, right = torch.linalg.svd((ascent + damping).double())
+        previous, rotation = rotation, (left @ right).float()
         if (previous * rotation).sum(1).abs().min() > 1 - 1e-5:
             break
     return rotation

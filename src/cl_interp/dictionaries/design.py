@@ -8,24 +8,18 @@ there, what comes back is a few independent components.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
 import crosscoders
-from cl_interp.dictionaries.components import component_crosscoder, rotation_of
+from cl_interp.dictionaries.components import MAX_ROTATED, component_crosscoder
 from cl_interp.dictionaries.encoding import encode, energies
 from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
 from cl_interp.dictionaries.sparse import QUICK_STEPS, SparseFits
-from cl_interp.features.stability import correlations, match
+from cl_interp.features.stability import match
 from crosscoders import Config, Crosscoder
 
 PROMISING = 0.4
 """The agreement at which a quick TopK fit earns a full one."""
 TRUSTED = {"topk": 0.7, "components": 0.9}
 """The agreement at which a design is used. Principal axes agree easily, so components need more."""
-LEADING = 0.9
-"""In dense activations, components are sought in at most this share of the variance."""
-COUNTS = (4, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64)
-"""The numbers of components that are tried."""
 
 
 def fit_crosscoders(samples: Sequence[Sample], seed: int, latents: int | None) -> list[Crosscoder]:
@@ -43,32 +37,15 @@ def fit_crosscoders(samples: Sequence[Sample], seed: int, latents: int | None) -
         coders = sparse.full()
         if agreement(coders, samples) >= TRUSTED["topk"]:
             return coders
-    if (rank := min(x.rank(NEARLY_ALL, COUNTS[-1] + 1) for x in samples)) <= COUNTS[-1]:
-        coders = [component_crosscoder(x, rotation_of(x, rank)) for x in samples]
+    if all(sample.rank(NEARLY_ALL, MAX_ROTATED + 1) <= MAX_ROTATED for sample in samples):
+        coders = [component_crosscoder(sample, damped=False) for sample in samples]
         if agreement(coders, samples) >= TRUSTED["components"]:
             return coders
-    coders = list(map(component_crosscoder, samples, _leading_rotations(samples)))
-    k = samples[0].rank(LEADING, 16)
-    rival = Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed, init="rows")
-    return [*coders, _plain(samples[0], rival)]
-
-
-def _leading_rotations(samples: Sequence[Sample]) -> list[Tensor]:
-    """Each sample's rotation of as many leading axes as give components that both find."""
-    most = min(sample.rank(LEADING, COUNTS[-1]) for sample in samples)
-    best: list[Tensor] = []
-    failures = 0
-    for count in sorted({min(count, most) for count in COUNTS}):
-        rotations = [rotation_of(sample, count) for sample in samples]
-        ours, theirs = (
-            sample.whitened(count, samples[1].old) @ rotation.T
-            for sample, rotation in zip(samples, rotations, strict=True)
-        )
-        found = (correlations(ours, theirs).abs().amax(1) > 0.8).float().mean()
-        best, failures = (rotations, 0) if found >= 0.85 or not best else (best, failures + 1)
-        if failures == 3:
-            break
-    return best
+    k = samples[0].rank(0.9, 16)
+    rival = _plain(
+        samples[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed, init="rows")
+    )
+    return [*(component_crosscoder(sample, damped=True) for sample in samples), rival]
 
 
 def _plain(sample: Sample, config: Config) -> Crosscoder:

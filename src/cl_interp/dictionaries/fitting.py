@@ -20,7 +20,7 @@ from cl_interp.store.context import Context
 from crosscoders import Crosscoder
 
 ROWS = 2**13
-"""The most rows that one fit takes from the old task. It takes as many from the later tasks."""
+"""The most rows that one fit takes from the old task, and the most from the later tasks."""
 
 
 def crosscode(context: Context, team: Team) -> None:
@@ -47,7 +47,8 @@ def _fit(pair: Pair) -> list[Dictionary]:
     if (count := len(pair.context.rows(pair.task, "train"))) < 4:
         raise InputError(f"Task {pair.task} has {count} training images: too few for two fits.")
     old = pair.select([pair.task], "train", 2 * ROWS)
-    later = pair.select(pair.span[1:], "train", len(old[pair.task]) * pair.stored_count)
+    # The later tasks' rows steady the components too, but must not drown the old task's.
+    later = pair.select(pair.span[1:], "train", min(2 * ROWS, 4 * count * pair.stored_count))
     random = torch.Generator().manual_seed(pair.context.seed)
     halves = list(zip(_divided(old, random), _divided(later, random), strict=True))
     samples = [Sample(pair.rows("train", old), pair.rows("train", later)) for old, later in halves]

@@ -56,10 +56,10 @@ class Sample:
     def _whitening(self, rank: int) -> Float[Tensor, "axis input"]:
         return self._axes[1][:rank] / self.variances[:rank, None].sqrt()
 
-    def whitened(self, rank: int, rows: Tensor | None = None) -> Float[Tensor, "row axis"]:
-        """The coordinates along the leading axes, at unit variance, of its own rows or others."""
-        whitening, rows = self._whitening(rank), self.rows if rows is None else rows
-        return rows.flatten(1) @ whitening.T - whitening @ self._mean
+    def whitened(self, rank: int) -> Float[Tensor, "all axis"]:
+        """Each row's coordinates along the leading axes, with unit variance."""
+        whitening = self._whitening(rank)
+        return self.rows.flatten(1) @ whitening.T - whitening @ self._mean
 
     def crosscoder(
         self,

@@ -53,7 +53,8 @@ def mixtures(
     The axes are `SWAPS`; index 0 takes the earlier checkpoint's version and 1 the later's.
     """
     sides = (before, after)
-    features = latents @ mixed_directions(before.directions, after.directions)[:, :, None]
+    mixed = mixed_directions(before.directions, after.directions)
+    features = {(i, j): latents @ mixed[i, j] for i, j in product((0, 1), repeat=2)}
     residuals = [side.activations - side.mean - features[s, s] for s, side in enumerate(sides)]
     right = []
     for lengths, directions, mean, residual in product((0, 1), repeat=4):

@@ -50,6 +50,8 @@ class Table(Block):
     caption: str = ""
     formats: Mapping[str, str] = field(default_factory=dict)
     """A format such as ".1%" for any column of numbers. The default is three significant digits."""
+    whole: bool = False
+    """Whether to show every row, with no scrolling."""
 
 
 @dataclass(frozen=True)

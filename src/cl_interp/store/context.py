@@ -48,6 +48,8 @@ class Context:
         self.shards, self.sources, self.device = shards, sources, default_device()
         self.findings: dict[str, Findings] = {}
         """What has been found so far in this run, by the name of the stage or analysis."""
+        self.code = ""
+        """A key of the running analysis's source, which is part of every key in `cached`."""
         self._rows: dict[tuple[int, Split], Rows] = {}
 
     @classmethod
@@ -175,4 +177,6 @@ class Context:
     def cached(self, key: Any, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Tensors kept in the store, so that a stopped run resumes. `key` is any plain values that
         tell this result from others of the same store."""
-        return self.shards.cached(key_of(self.key, key), lambda: Shard(compute())).tensors
+        return self.shards.cached(
+            key_of(self.key, self.code, key), lambda: Shard(compute())
+        ).tensors
