@@ -52,7 +52,7 @@ def config_file(name: str) -> Path:
 def require(library: str) -> None:
     """Refuse to go on without an optional library."""
     if find_spec(library) is None:
-        raise InputError(f'This model needs {library}: pip install "cl-interp[hf]".')
+        raise InputError(f"This model needs {library}: pip install {library}")
 
 
 def build(name: str, args: dict[str, Any], pretrained: bool) -> nn.Module:

@@ -1,0 +1,37 @@
+site_name: cl-interp
+theme:
+  name: readthedocs
+  highlightjs: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
+nav:
+  - index.md
+  - Using it:
+      - report.md
+      - study-file.md
+      - checkpoints.md
+      - python.md
+      - analyses.md
+      - crosscoders.md
+      - training.md
+  - Findings:
+      - toy-models.md
+  - Reference:
+      - methods.md
+      - formats.md
+      - architecture.md
+      - api.md
+  - Benchmarks:
+      - benchmarks/features.md
+      - benchmarks/stages.md
+      - benchmarks/crosscoders.md
+      - benchmarks/analyses.md
