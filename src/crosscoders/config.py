@@ -130,7 +130,7 @@ def recipe_for(config: Config, latents: int, k: int, batch_size: int, init: str)
     learning_rate = config.learning_rate or 0.15 * min(1, 300 / steps) ** (1 / 3)
     l1 = config.l1
     if l1 is None and config.kind != "relu":
-        l1 = 0.06 if init == "rows" else 0.0
+        l1 = 0.06 if init == "rows" else 0.01
     window = min(50 * latents / (k * batch_size), steps / 10)
     return Recipe(
         kind=config.kind,

@@ -37,7 +37,7 @@ def initial_state(
         axes = principal_axes(x[:2048], count)
         explained = (x @ axes.T).square().topk(min(k, len(axes))).values.sum()
         if init == "axes" or explained > PROMISING * x.square().sum():
-            state = _from_axes(x[:2048], directions, axes, k)
+            state = _from_axes(x[:2048], directions, axes)
             rival = _from_rows(x, directions[: max(1024, k)].clone(), k, "topk")
             if init == "axes" or _trial_error(x, state, k, 0) < 0.9 * _trial_error(x, rival, k, 40):
                 return state, "axes"
@@ -83,9 +83,9 @@ def _from_rows(x: Tensor, directions: Tensor, k: int, kind: str) -> State:
     return State.fresh(gain * directions, bias, directions, x.new_zeros(x.shape[1]))
 
 
-def _from_axes(x: Tensor, directions: Tensor, axes: Tensor, k: int) -> State:
+def _from_axes(x: Tensor, directions: Tensor, axes: Tensor) -> State:
     """Both signs of each axis, turned for sparsity; the other latents take what the axes leave."""
-    axes = _sparsest_rotation(x @ axes.T, k).T @ axes if len(axes) > 1 else axes
+    axes = _quartimax((x @ axes.T).cpu()).to(x).T @ axes  # Small SVDs are slow on a GPU.
     spare = directions[2 * len(axes) :]
     spare = normalize(spare - 0.99 * (spare @ axes.T) @ axes)
     # A spare latent's encoder is blind to the axes, or it would explain their part a second time.
@@ -94,12 +94,10 @@ def _from_axes(x: Tensor, directions: Tensor, axes: Tensor, k: int) -> State:
     return State.fresh(encoder, x.new_zeros(len(decoder)), decoder, x.new_zeros(x.shape[1]))
 
 
-def _sparsest_rotation(x: Float[Tensor, "row axis"], k: int) -> Float[Tensor, "axis axis"]:
-    """Alternately keep each row's largest coordinates, and solve Procrustes' problem for them."""
+def _quartimax(x: Float[Tensor, "row axis"]) -> Float[Tensor, "axis axis"]:
+    """The rotation that maximises Σ (x @ rotation)⁴, which makes each row's coordinates sparse."""
     rotation = torch.eye(x.shape[1], device=x.device)
-    for _ in range(30):
-        turned = x @ rotation
-        cut = turned.abs().topk(min(k, x.shape[1] // 2)).values[:, -1:]
-        u, _, v = torch.linalg.svd(x.T @ (turned * (turned.abs() >= cut)))
+    for _ in range(60):
+        u, _, v = torch.linalg.svd(x.T @ (x @ rotation) ** 3)
         rotation = u @ v
     return rotation
