@@ -60,19 +60,12 @@ def area_under_curve(
 
 
 def verdicts(before: Recovery, after: Recovery, shuffled: Recovery) -> list[str]:
-    """The information is "hidden" where the later checkpoint keeps half of what the earlier one had
-    above chance, "lost"
-    where it keeps under a fifth, "weakened" between, and "unknown" where the earlier had little."""
+    """By the share that the later checkpoint keeps of what the earlier one had above chance:
+    "hidden" from a half, "lost" under a fifth, and "weakened" between. It is "unknown" where the
+    earlier one had little."""
     floor = shuffled.recoverability.clamp_min(0)
     had = before.recoverability - floor
     kept = (after.recoverability - floor) / had
-    return [
-        "unknown"
-        if not was > 0.1
-        else "hidden"
-        if share >= 0.5
-        else "lost"
-        if share < 0.2
-        else "weakened"
-        for was, share in zip(had.tolist(), kept.tolist(), strict=True)
-    ]
+    names = ("lost", "weakened", "hidden")
+    levels = torch.bucketize(kept, torch.tensor([0.2, 0.5]).to(kept), right=True).tolist()
+    return [names[x] if known else "unknown" for x, known in zip(levels, had > 0.1, strict=True)]

@@ -43,8 +43,8 @@ def find_head(model: nn.Module, inputs: Tensor, named: str | None = None) -> lis
             "module. Name the classifier that the model uses, or leave `head` out."
         )
     raise InputError(
-        "No head was found: no module with weights takes one vector that settles the logits. "
-        "Name it with `head`, or make the classifier a module, such as nn.Linear."
+        "No head was found: no module with weights takes one vector that settles the logits. Name "
+        "it with `head`, or make the classifier a module, such as nn.Linear."
     )
 
 

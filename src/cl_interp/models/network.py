@@ -39,10 +39,9 @@ class Network:
             raise
         except Exception as error:
             raise InputError(
-                f"The model fails on inputs of shape {tuple(probe.shape)} "
-                f"({type(error).__name__}: {error}). Its forward must take one batch, so check the "
-                "images' `size` and `channels` under [data], and wrap a forward that "
-                "needs more arguments."
+                f"The model fails on inputs of shape {tuple(probe.shape)} ({type(error).__name__}: "
+                f"{error}). Its forward must take one batch, so check the images' `size` and "
+                "`channels` under [data], and wrap a forward that needs more arguments."
             ) from error
         require_finite(self.probe_logits.nan_to_num(nan=torch.nan, neginf=0), "its logits")
         self.head_paths = find_head(model, self.probe, head)

@@ -40,8 +40,8 @@ def feature_gallery(
     caption = "The test images on which each feature is largest, stable features first."
     if mapped:
         caption += (
-            " Yellow marks the positions that lie along the feature's old direction, on one "
-            "scale for both checkpoints."
+            " Yellow marks the positions that lie along the feature's old direction, on one scale "
+            "for both checkpoints."
         )
     return Gallery(strips, caption)
 

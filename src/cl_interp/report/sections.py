@@ -9,7 +9,6 @@ from cl_interp.accounts.measuring import PAIR_COLUMNS
 from cl_interp.dictionaries.pair import pairs
 from cl_interp.features.account import CAUSES
 from cl_interp.features.stability import STABLE
-from cl_interp.models.sites import FEATURES
 from cl_interp.report import figures, sentences
 from cl_interp.report.page import Block, Figure, Section, Table
 from cl_interp.report.summary import average_forgetting
@@ -27,11 +26,8 @@ _SCENARIOS = {
 def feature_sections(context: Context) -> list[Section]:
     """The last of these closes the report; the analyses come before it."""
     accounts = context.findings["features"].tables["accounts"]
-    # The headline comes from the deepest site that has an account.
-    site = (
-        FEATURES if FEATURES in set(accounts.site) else next(reversed(accounts.site.tolist()), None)
-    )
-    main = accounts[accounts.site == site]
+    deepest = accounts.site.tolist()[-1:]
+    main = accounts[accounts.site.isin(deepest)]
     sections = [_finding(context, main), _accuracy(context)]
     if accounts.site.nunique() > 1:
         sections.append(_depth(accounts))
@@ -56,9 +52,9 @@ def _finding(context: Context, main: pd.DataFrame) -> Section:
     )
     figure = Figure(
         figures.stacked_causes(causes, "task → later checkpoint" if several else "task"),
-        f"The accuracy that each task lost, by cause, at the site {worst['site']}. Bars "
-        "below zero gave accuracy back. "
-        "Ranges in the text span 95% of resampled test sets under two independent dictionaries.",
+        f"The accuracy that each task lost, by cause, at the site {worst['site']}. Bars below zero "
+        "gave accuracy back. Ranges in the text span 95% of resampled test sets under two "
+        "independent dictionaries.",
     )
     blocks = [" ".join(sentences.cautions(worst)), *map(sentences.headline, others)]
     return Section("Finding", sentences.headline(worst), [*filter(None, blocks), figure])
@@ -71,9 +67,8 @@ def _accuracy(context: Context) -> Section:
     )
     if (forgetting := average_forgetting(accuracy)) is not None:
         finding += (
-            f" Average forgetting is {100 * forgetting:.1f} points: the mean, over old "
-            "tasks, of a task's "
-            "best accuracy at any earlier checkpoint minus its accuracy at the last."
+            f" Average forgetting is {100 * forgetting:.1f} points: the mean, over old tasks, of a "
+            "task's best accuracy at any earlier checkpoint minus its accuracy at the last."
         )
     caption = f"Read down a column to follow one task. {_SCENARIOS[context.layout.scenario]}"
     return Section("Accuracy", finding, [Figure(figures.accuracy_matrix(accuracy), caption)])
@@ -84,29 +79,21 @@ def _depth(accounts: pd.DataFrame) -> Section:
     # At a site, all that is not the readout's or competition has already happened.
     arrived = profile.lost - profile.readout - profile.competition
     steps = arrived.diff().fillna(arrived)
-    steps["the layers after " + profile.index[-1]] = profile.readout.iloc[-1]
-    site = steps.idxmax()
-    where = (
-        site
-        if site not in profile.index
-        else f"{site} or before"
-        if site == profile.index[0]
-        else site
+    steps = steps.rename({steps.index[0]: f"{steps.index[0]} or before"})
+    steps[f"the layers after {profile.index[-1]}"] = profile.readout.iloc[-1]
+    most, total = steps.max(), steps.sum()
+    opening = (
+        "Most forgetting enters" if 2 * most > total else "Forgetting is spread, and enters most"
     )
     finding = (
-        f"Most forgetting enters at {where}: {sentences.points(steps.max())} of the "
-        f"{sentences.points(steps.sum())} points lost among the old classes, averaged over tasks."
-        if steps.sum() > 0.005
-        else "Among the old classes nothing is lost, so there is nothing to locate."
+        f"{opening} at {steps.idxmax()}: {sentences.points(most)} of the {sentences.points(total)} "
+        "points lost among the old classes, averaged over tasks."
     )
-    if 0.005 < steps.sum() > 2 * steps.max():
-        finding = finding.replace(
-            "Most forgetting enters", "Forgetting enters at several depths, and most"
-        )
+    if total < 0.005:
+        finding = "Among the old classes nothing is lost, so there is nothing to locate."
     caption = (
-        "The account at each site, from shallow to deep. Green is what the later layers "
-        "are still to "
-        "do: forgetting enters where green gives way to the other colours."
+        "The account at each site, from shallow to deep. Green is what the later layers are still "
+        "to do: forgetting enters where green gives way to the other colours."
     )
     return Section("Depth", finding, [Figure(figures.stacked_causes(profile, "site"), caption)])
 
@@ -129,8 +116,8 @@ def _quality(context: Context, count: int) -> Section:
     tables = context.findings["features"].tables
     table = tables["dictionaries"].set_index(PAIR_COLUMNS)[["design", "live", "l0", "fvu"]]
     finding = (
-        f"The {count} dictionaries leave at most {table.fvu.max():.1%} of the variance on "
-        "test images unexplained"
+        f"The {count} dictionaries leave at most {table.fvu.max():.1%} of the variance on test "
+        "images unexplained"
     )
     if len(accounts := tables["accounts"].set_index(PAIR_COLUMNS)):
         table["unexplained (points)"] = 100 * accounts.unexplained
@@ -145,10 +132,9 @@ def _quality(context: Context, count: int) -> Section:
     names = {"live": "features", "l0": "active at once", "fvu": "unexplained variance"}
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
-        "Each dictionary was fitted twice, on disjoint images. TopK is used where the "
-        "two fits agree "
-        "on it, and otherwise the two signs of independent components. Spread is between "
-        "the two fits."
+        "Each dictionary was fitted twice, on disjoint images. TopK is used where the two fits "
+        "agree on it, and otherwise the two signs of independent components. Spread is between "
+        "the fits, and covers a rival TopK fit where components are used."
     )
     formats = dict.fromkeys(shown.columns[5:], ".1f") | {
         "unexplained variance": ".1%",

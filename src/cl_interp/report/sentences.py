@@ -78,8 +78,8 @@ def cautions(account: Mapping[str, Any]) -> list[str]:
     if turned_as_a_whole(account):
         found.append(
             "After one rigid rotation back, the old readout scores "
-            f"{account['accuracy_aligned']:.0%}, "
-            "so read single features as parts of one turn of the layer."
+            f"{account['accuracy_aligned']:.0%}, so read single features as parts of one turn of "
+            "the layer."
         )
     if abs(account["unexplained"]) > UNEXPLAINED_LIMIT:
         found.append(f"The dictionary leaves {points(account['unexplained'])} points unexplained.")

@@ -49,18 +49,16 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
     count = restore.features[restore.features <= 10].max()
     scores = restore[restore.features == count].set_index("order").accuracy
     said = (
-        f"Giving the {count} most blamed features their old directions back takes the "
-        "later checkpoint "
-        f"from {account['accuracy_after']:.0%} to {scores['blame']:.0%}; the {count} of "
-        "most variance "
-        f"reach {scores['variance']:.0%}, and {count} random ones {scores['random']:.0%}."
+        f"Giving the {count} most blamed features their old directions back takes the later "
+        f"checkpoint from {account['accuracy_after']:.0%} to {scores['blame']:.0%}; the {count} of "
+        f"most variance reach {scores['variance']:.0%}, and {count} random ones "
+        f"{scores['random']:.0%}."
     )
     return [
         Figure(
             figures.waterfall(account),
-            "Each bar is the accuracy that one cause takes or gives. Whiskers span 95% "
-            "of resampled "
-            "test sets under both independent dictionaries.",
+            "Each bar is the accuracy that one cause takes or gives. Whiskers span 95% of "
+            "resampled test sets under each dictionary.",
         ),
         said if count and account["lost_low"] > 0 else "",
         Figure(
@@ -70,25 +68,22 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
         ),
         Figure(
             figures.restoration_curves(damage, "features damaged", account["accuracy_after"]),
-            "The converse: the same damage, done to the old checkpoint, should bring it "
-            "down to the dotted line.",
+            "The converse: the same damage, done to the old checkpoint, should bring it down to "
+            "the dotted line.",
             half=True,
         ),
     ]
 
 
 def _trust(shown: pd.DataFrame, quality: pd.Series) -> str:
-    stable, kind = (
-        int((shown.stability > STABLE).sum()),
-        "most blamed" if shown.blame.notna().any() else "strongest",
-    )
+    stable = int((shown.stability > STABLE).sum())
+    kind = "most blamed" if shown.blame.notna().any() else "strongest"
     if shown.empty:
         verdict = "No feature is to blame."
     elif stable == 0:
         verdict = (
-            f"None of the {len(shown)} {kind} features comes back in an independent fit: "
-            "treat them as "
-            "accidents of this dictionary."
+            f"None of the {len(shown)} {kind} features comes back in an independent fit: treat "
+            "them as accidents of this dictionary."
         )
     else:
         verdict = (
@@ -96,8 +91,8 @@ def _trust(shown: pd.DataFrame, quality: pd.Series) -> str:
             f"(stability over {STABLE})."
         )
     return (
-        f"{verdict} The dictionary has {quality.live} features and leaves {quality.fvu:.1%} "
-        "of the variance unexplained."
+        f"{verdict} The dictionary has {quality.live} features and leaves {quality.fvu:.1%} of the "
+        "variance unexplained."
     )
 
 
@@ -136,41 +131,31 @@ def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:
 
 def _table(features: pd.DataFrame, pair: Pair) -> Table:
     old, new = (features[features.checkpoint == s].set_index("feature") for s in pair.ends)
-    table = pd.DataFrame(
-        {
-            "fate": new.fate,
-            "stability": new.stability,
-            "blame": new.blame,
-            **(
-                {"to new classes": new.blame_new} if pair.context.layout.scenario == "class" else {}
-            ),
-            **({"supports": new.supports} if new.supports.notna().any() else {}),
-            "fires on": new.frequency,
-            "strength": new.strength,
-            "strength ratio": new.strength / old.strength,
-            "capacity ratio": new.capacity / old.capacity,
-            "drift (°)": new.drift_angle,
-            "readout angle change (°)": new.readout_angle - old.readout_angle,
-            "hull ratio": new.hull_ratio,
-            "information": new.information,
-        }
-    )
-    table = table.loc[(table.blame.abs().fillna(table.strength)).nlargest(TABLE_ROWS).index]
-    table = table.assign(stable=table.stability > STABLE).sort_values(
-        ["stable", "blame"], ascending=False
-    )
-    formats = dict.fromkeys(table.columns, ".2f") | {
-        "fires on": ".0%",
-        "drift (°)": ".0f",
-        "readout angle change (°)": "+.0f",
+    columns = {
+        "fate": new.fate,
+        "stability": new.stability,
+        "blame": new.blame,
+        "to new classes": new.blame_new if new.blame_new.any() else None,
+        "supports": new.supports,
+        "fires on": new.frequency,
+        "strength": new.strength,
+        "strength ratio": new.strength / old.strength,
+        "capacity ratio": new.capacity / old.capacity,
+        "drift (°)": new.drift_angle,
+        "readout angle change (°)": new.readout_angle - old.readout_angle,
+        "hull ratio": new.hull_ratio,
+        "information": new.information,
     }
-    more = (
-        f" These are {len(table)} of {len(new)}; features.parquet has all."
-        if len(table) < len(new)
-        else ""
-    )
+    chosen = new.loc[new.blame.abs().fillna(new.strength).nlargest(TABLE_ROWS).index]
+    chosen = chosen.assign(stable=chosen.stability > STABLE)
+    order = chosen.sort_values(["stable", "blame"], ascending=False).index
+    table = pd.DataFrame(columns).dropna(axis=1, how="all").loc[order]
+    formats = dict.fromkeys(columns, "z.2f") | {"fires on": ".0%", "drift (°)": ".0f"}
+    formats["readout angle change (°)"] = "+z.0f"
     caption = (
         f"Features at checkpoint {pair.after}, stable ones first; ratios are to checkpoint "
         f"{pair.before}. Click a heading to sort."
     )
-    return Table(table.drop(columns="stable").reset_index(), caption + more, formats)
+    if len(table) < len(new):
+        caption += f" These are {len(table)} of {len(new)}; features.parquet has all."
+    return Table(table.reset_index(), caption, formats)

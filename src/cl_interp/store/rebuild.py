@@ -42,18 +42,16 @@ def check_rebuild(study: Study, surveys: Mapping[int, Survey]) -> None:
         return
     if fmean(alternative) > fmean(given) + CLEARLY_BETTER:
         raise InputError(
-            "On the tasks that they have just learned, the checkpoints score "
-            f"{fmean(given):.0%} as "
-            f"the study reads their outputs, and {fmean(alternative):.0%} with outputs = "
+            f"On the tasks that they have just learned, the checkpoints score {fmean(given):.0%} "
+            f"as the study reads their outputs, and {fmean(alternative):.0%} with outputs = "
             f'"{other.outputs}". Set that, or correct the order of the classes in `tasks`.'
         )
     poor = [task for task, survey in enumerate(own) if _at_chance(layout, task, survey)]
     if 2 * len(poor) > len(own):
         scores = ", ".join(f"{own[task].info.name}: {given[task]:.0%}" for task in poor[:5])
         raise InputError(
-            f"{len(poor)} of {len(own)} checkpoints are no better than chance on the task "
-            "that they "
-            f"have just learned ({scores}), so the model is probably not rebuilt as it was "
+            f"{len(poor)} of {len(own)} checkpoints are no better than chance on the task that "
+            f"they have just learned ({scores}), so the model is probably not rebuilt as it was "
             f"trained. {_SUSPECTS} If they really are this poor, set check = false."
         )
     for (checkpoint, task), logged in _logged(study).items():
@@ -76,8 +74,8 @@ def _compare(study: Study, index: int, task: int, ours: float, logged: float, sl
     if abs(ours - logged) > LOGGED_TOLERANCE + slack:
         raise InputError(
             f"{study.checkpoint(index).name} scores {ours:.1%} on task {task}, but "
-            f"`expected_accuracy` says {logged:.1%}. {_SUSPECTS} Methods such as iCaRL and BiC "
-            "log an accuracy that needs more than the saved head."
+            f"`expected_accuracy` says {logged:.1%}. {_SUSPECTS} Methods such as iCaRL and BiC log "
+            "an accuracy that needs more than the saved head."
         )
 
 

@@ -49,7 +49,8 @@ def survey(sources: Sources, shards: Shards, team: Team) -> dict[int, Survey]:
                 raise InputError(
                     f"The site {site!r} has width {info.width} in {first.info.name} but "
                     f"{there.width if there else 'is absent'} in {other.info.name}. A backbone "
-                    "whose width changes between checkpoints cannot be compared feature by feature."
+                    "whose width changes between checkpoints cannot be compared feature by "
+                    "feature."
                 )
     return surveys
 
@@ -108,10 +109,11 @@ def _look(network: Network, sources: Sources, shards: Shards, task: int, asked: 
                 "grid": grid_of(network.shape(site)),
                 "cuts": network.readout(site) is not None,
             }
+        ordered = [site for site in sites if site in studied]  # as they ran: shallow to deep
         inputs, labels = sources.sample(task)
         logits = torch.cat([network.logits(x) for x in inputs.split(network.batch_size)])
         return Shard(
-            {"logits": logits.float(), "labels": labels}, {"sites": sites, "studied": studied}
+            {"logits": logits.float(), "labels": labels}, {"sites": sites, "studied": ordered}
         )
 
     seen = shards.cached(key_of(key, asked), look)
