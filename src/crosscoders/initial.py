@@ -17,8 +17,8 @@ from crosscoders.schedule import Schedule
 from crosscoders.state import State
 from crosscoders.steps import make_step
 
-PROMISING = 0.65
-"""Axes are tried against a short fit from rows if a row's `k` best explain this share of it."""
+PROMISING = 0.35
+"""Axes are tried against a short fit from rows if a row's `k` best leave under this share of it."""
 
 
 def initial_state(
@@ -35,11 +35,12 @@ def initial_state(
     count = min(3 * k, latents // 2, *x.shape)
     if count and (init == "axes" or (init is None and kind != "relu" and 8 <= k <= count)):
         axes = principal_axes(x[:2048], count)
-        explained = (x @ axes.T).square().topk(min(k, len(axes))).values.sum()
-        if init == "axes" or explained > PROMISING * x.square().sum():
+        rows = x[:1024]
+        total = rows.square().sum()
+        error = total - (rows @ axes.T).square().topk(min(k, len(axes))).values.sum()
+        if init == "axes" or error < PROMISING * total:
             state = _from_axes(x[:2048], directions, axes)
-            rival = _from_rows(x, directions[: max(1024, k)].clone(), k, "topk")
-            if init == "axes" or _trial_error(x, state, k, 0) < 0.9 * _trial_error(x, rival, k, 40):
+            if init == "axes" or _beats_rows(x, state, error, directions, k):
                 return state, "axes"
     return _from_rows(x, directions, k, kind), "rows"
 
@@ -53,8 +54,15 @@ def principal_axes(x: Float[Tensor, "row unit"], count: int) -> Float[Tensor, "a
     return (rotation @ basis.T)[singular > 1e-3 * singular[0]]
 
 
+def _beats_rows(x: Tensor, state: State, plain_error: Tensor, directions: Tensor, k: int) -> bool:
+    """Whether the axes, plain or as in `state`, do clearly better than a short fit from rows."""
+    rival = _from_rows(x, directions[: max(1024, k)].clone(), k, "topk")
+    error = torch.minimum(plain_error, _trial_error(x, state, k, steps=0))
+    return bool(error < 0.9 * _trial_error(x, rival, k, steps=40))
+
+
 def _trial_error(x: Tensor, state: State, k: int, steps: int) -> Float[Tensor, ""]:
-    """The squared error on `x` after a short topk fit, which changes `state`."""
+    """The squared error on the first rows of `x` after a short topk fit, which changes `state`."""
     recipe = Recipe("topk", k, learning_rate=0.15, l1=0.0, revive=False, window=5.0)
     step, schedule = make_step(state, recipe, None, False), Schedule(steps, open=False)
     for batch in islice(cycle(x.split(256)), steps):
