@@ -14,7 +14,6 @@ from scipy.stats import t as student
 
 from cl_interp.errors import InputError
 from cl_interp.features.account import CAUSES
-from cl_interp.models.sites import FEATURES
 from cl_interp.report.figures import stacked_causes
 from cl_interp.report.page import Block, Figure, Section, Table, page, strict_json
 from cl_interp.report.sentences import points
@@ -46,12 +45,13 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     if len(folders) < 2:
         raise InputError("A comparison needs the folders of two or more different runs.")
     summaries = [_read(folder) for folder in folders]
-    shared = set.intersection(*({account["site"] for account in s["accounts"]} for s in summaries))
+    sites = [[account["site"] for account in summary["accounts"]] for summary in summaries]
+    shared = [site for site in sites[0] if all(site in others for others in sites)]
     if not shared:
         raise InputError(
             "The runs have no site with an account in common. Give each the same `sites`."
         )
-    site = FEATURES if FEATURES in shared else max(shared)
+    site = shared[-1]  # the deepest
     root = Path(os.path.commonpath([folder.parent for folder in folders]))
     names = [folder.relative_to(root).as_posix() for folder in folders]
     each = pd.DataFrame(_row(summary, site) for summary in summaries).set_axis(
@@ -65,11 +65,13 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
         *_mismatches(names, summaries),
         Figure(
             stacked_causes(table, "method"),
-            f"Accuracy lost at the site {site}, by cause, averaged over old tasks: a method removes the colours that shrink.",
+            f"Accuracy lost at the site {site}, by cause, averaged over old tasks: a method "
+            "removes the colours that shrink.",
         ),
         Table(
             (100 * each[["first accuracy", "final accuracy", *_QUANTITIES]]).reset_index(),
-            "Each run, in points. First accuracy is on each task as it was learned: a method that learns less has less to lose.",
+            "Each run, in points. First accuracy is on each task as it was learned: a method that "
+            "learns less has less to lose.",
             dict.fromkeys(each.columns, ".1f"),
         ),
     ]
@@ -128,12 +130,18 @@ def _verdict(table: pd.DataFrame, name: str) -> str:
         for x in sorted(sure, key=change.__getitem__)
     ]
     causes = f"it {', '.join(moved)}" if moved else "no cause differs beyond the noise"
-    return f"{name} loses {points(run.lost)} points a task, against {points(base.lost)} for {base.name}: {causes}."
+    return (
+        f"{name} loses {points(run.lost)} points a task, against {points(base.lost)} for "
+        f"{base.name}: {causes}."
+    )
 
 
 def _alone(table: pd.DataFrame) -> str:
     run = table.iloc[0]
-    return f"These {run.runs:.0f} seeds lose {points(run.lost)} ± {points(run.lost_noise)} points a task."
+    return (
+        f"These {run.runs:.0f} seeds lose {points(run.lost)} ± {points(run.lost_noise)} points a "
+        "task."
+    )
 
 
 def _mismatches(names: list[str], summaries: list[dict[str, Any]]) -> list[str]:

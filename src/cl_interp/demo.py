@@ -61,7 +61,7 @@ def run_demo(out: str | Path) -> Result:
             torch.manual_seed(0)
             model = timm.create_model(STUDY["model"]["timm"], **STUDY["model"]["args"])
         sets = [_tensors(*split) for split in splits.values()]
-        tasks = [Task(*(_subset(x, classes) for x in sets), classes) for classes in STUDY["tasks"]]
+        tasks = [Task(_subset(sets[0], x), _subset(sets[1], x), x) for x in STUDY["tasks"]]
         trained = train(
             model,
             tasks,

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
@@ -18,6 +19,14 @@ def key_of(*parts: Any) -> str:
         if isinstance(part, torch.Tensor):
             digest.update(f"{part.dtype}{tuple(part.shape)}".encode())
             digest.update(part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        elif isinstance(part, np.ndarray):
+            add(
+                [
+                    part.dtype.str,
+                    part.shape,
+                    part.tolist() if part.dtype.hasobject else part.tobytes(),
+                ]
+            )
         elif isinstance(part, bytes):
             digest.update(f"bytes{len(part)}".encode())
             digest.update(part)

@@ -9,6 +9,7 @@ from cl_interp.analyses.registry import BUILT_IN, resolve
 from cl_interp.analyses.running import run_analyses
 from cl_interp.devices import Team
 from cl_interp.dictionaries.fitting import crosscode
+from cl_interp.errors import InputError
 from cl_interp.report.outputs import MAIN_FILES, publish
 from cl_interp.result import Result
 from cl_interp.store.context import Context
@@ -38,7 +39,7 @@ def record(study: Study | str | Path, out: str | Path, *, team: Team | None = No
 
 def run_until(last: Stage, study: Study | str | Path, out: str | Path, team: Team) -> Result:
     """Bring a stage, and those before it, up to date."""
-    folder, source = Folder(out), _opened(study)
+    folder, source = Folder(out), _opened(study, out)
     wanted: Any = source.analyses if isinstance(source, Study) else _built_in(source)
     analyses = resolve(wanted)
     folder.require_free([MANIFEST, *(MAIN_FILES if last in ("analyze", "report") else ())])
@@ -60,10 +61,17 @@ def run_until(last: Stage, study: Study | str | Path, out: str | Path, team: Tea
     return result
 
 
-def _opened(study: Study | str | Path) -> Study | Context:
+def _opened(study: Study | str | Path, out: str | Path) -> Study | Context:
     if isinstance(study, Study):
         return study
-    return Context.open(study) if Path(study).is_dir() else read_study(Path(study))
+    if not Path(study).is_dir():
+        return read_study(Path(study))
+    context = Context.open(study)
+    if Path(study).resolve() != Path(out).resolve():
+        raise InputError(
+            f"A recorded study's results stay with its store: give {study} as the output."
+        )
+    return context
 
 
 def _built_in(context: Context) -> list[str]:

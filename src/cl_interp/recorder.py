@@ -57,13 +57,17 @@ class Recorder:
             )
             for task in range(count)
         ]
+        replay = self._replay if any(self._replay) else None
+        if replay is None and whole.replayed:
+            seen = {row for task in tasks for row in task.train.ids.tolist()}
+            replay = [[row for row in rows if row in seen] for rows in whole.replayed[:count]]
         return replace(
             whole,
             tasks=tasks,
             checkpoints=list(self._models),
             outputs=outputs,
             pairs=pairs if isinstance(pairs, str) else [pair for pair in pairs if pair[1] < count],
-            replay=self._replay if any(self._replay) else whole.replayed and whole.replayed[:count],
+            replay=replay,
             expected_accuracy=whole.expected_accuracy and whole.expected_accuracy[:count],
             check=False,  # a live model is not rebuilt, and one poor task must not end the training
         )
@@ -85,24 +89,32 @@ class Recorder:
             del self._models[task:], self._replay[task:]
             for earlier in range(len(self._models), task):
                 self._read_back(earlier, model)
-            self._models.append(snapshot := _snapshot(model))
+            self._models.append(_snapshot(model))
             self._replay.append([int(row) for row in replayed])
-            weights = {name: x.contiguous().clone() for name, x in snapshot.state_dict().items()}
-            self.folder.write(_file(task), safetensors.torch.save(weights), keep=True)
-            self.folder.write("checkpoints/replay.json", json.dumps(self._replay))
-            run_until("record", self.study, self.folder.path, Team())
+            try:
+                self._save(task)
+                run_until("record", self.study, self.folder.path, Team())
+            except BaseException:  # so that the same call can be made again
+                del self._models[task:], self._replay[task:]
+                raise
 
     def run(self) -> Result:
         """Do the rest of the job, with the models at hand for inner sites, FTLE and NTK."""
         return run_until("report", self.study, self.folder.path, Team())
 
+    def _save(self, task: int) -> None:
+        weights = {
+            name: x.contiguous().clone() for name, x in self._models[task].state_dict().items()
+        }
+        content = safetensors.torch.save(weights, {"replayed": json.dumps(self._replay[task])})
+        self.folder.write(_file(task), content, keep=True)
+
     def _read_back(self, task: int, like: nn.Module) -> None:
         if not (path := self.folder.path / _file(task)).exists():
             raise InputError(f"Task {task} was never recorded: there is no {path}.")
         self._models.append(fit_weights(like, path, task).model.cpu())
-        self._replay.append(
-            json.loads((self.folder.path / "checkpoints/replay.json").read_bytes())[task]
-        )
+        with safetensors.safe_open(path, "pt") as file:
+            self._replay.append(json.loads((file.metadata() or {}).get("replayed", "[]")))
 
 
 def _file(task: int) -> str:

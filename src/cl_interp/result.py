@@ -18,7 +18,7 @@ from cl_interp.dictionaries.fitting import dictionaries
 from cl_interp.dictionaries.pair import Pair, pairs
 from cl_interp.errors import InputError
 from cl_interp.models.sites import FEATURES
-from cl_interp.report.page import Figure, Section, notebook_frame, page
+from cl_interp.report.page import Section, figures_in, notebook_frame, page
 from cl_interp.report.sections import feature_sections
 from cl_interp.report.summary import summarise
 from cl_interp.store.context import Context
@@ -28,7 +28,8 @@ from cl_interp.store.context import Context
 class Result:
     """A run's tables, figures and features. In a notebook it displays as the report.
 
-    Methods take an old `task` and a `site`; `after` chooses among several pairs, the last by default.
+    Methods take an old `task` and a `site`; `after` chooses among several pairs, the last by
+    default.
     """
 
     context: Context
@@ -63,12 +64,7 @@ class Result:
     @cached_property
     def figures(self) -> dict[str, list[Any]]:
         """The report's plotly figures, by the title of their section."""
-
-        def within(block: Any) -> list[Any]:
-            inner = [figure for child in getattr(block, "blocks", ()) for figure in within(child)]
-            return [block.figure] if isinstance(block, Figure) else inner
-
-        return {section.title: within(section) for section in self.sections}
+        return {section.title: figures_in(section) for section in self.sections}
 
     def html(self) -> str:
         """The report."""
@@ -80,7 +76,8 @@ class Result:
     def latents(
         self, task: int, site: str = FEATURES, after: int | None = None
     ) -> Float[Tensor, "image feature"]:
-        """The features' values on the task's test images; at an inner site, means over positions."""
+        """The features' values on the task's test images; at an inner site, means over
+        positions."""
         return latents_of(self._pair(task, site, after))
 
     def directions(
@@ -128,6 +125,7 @@ class Result:
         if not found:
             have = ", ".join(f"({p.task}, {p.site!r}, {p.after})" for p in known) or "none"
             raise InputError(
-                f"No features for task {task} at {site!r}. As (task, site, after), there are: {have}."
+                f"No features for task {task} at {site!r}. As (task, site, after), there are: "
+                f"{have}."
             )
         return found[-1]

@@ -60,6 +60,9 @@ def test_stages_one_at_a_time_write_what_each_should(demo, tmp_path):
     for stage, files in [("record", 0), ("crosscode", 0), ("analyze", 2), ("report", 3)]:
         assert command(stage, file, "--out", out).exit_code == 0
         assert len([path for path in out.iterdir() if path.is_file()]) == files
+    file.write_text("seed = 1\n" + file.read_text())
+    assert command("record", file, "--out", out).exit_code == 0
+    assert not (out / "summary.json").exists()
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,12 @@ def test_a_lightning_callback_records(tmp_path):
     inputs, labels = tasks[0].test.tensors
     expected = (module.eval()(inputs)[:, :2].argmax(1) == labels).double().mean()
     assert cl_interp.Context.open(tmp_path).accuracy()[1][0] == pytest.approx(expected.item())
+
+
+def test_a_call_that_failed_can_be_made_again(tmp_path):
+    study = pictures.trained()
+    recorder = Recorder(tmp_path, study.tasks, scenario="class")
+    with pytest.raises(InputError, match="in no task"):
+        recorder.record(study.checkpoints[0], replayed=[10**6])
+    recorder.record(study.checkpoints[0])
+    assert len(recorder.study.checkpoints) == 1

@@ -4,13 +4,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
+from cl_interp.dictionaries.sample import MAX_AXES, NEARLY_ALL, Sample
 from cl_interp.features.geometry import unit
 from crosscoders import Crosscoder
 
 FIRING = 0.44
 """The largest share of the old task's rows on which one sign of a component fires."""
-MAX_AXES, MAX_ROTATED = 128, 48
+MAX_ROTATED = 48
 FAINT = 0.1
 """Axes with well under this share of the variance count as faint."""
 
@@ -24,7 +24,7 @@ def component_crosscoder(sample: Sample, damped: bool) -> Crosscoder:
     rank = sample.rank(NEARLY_ALL, MAX_AXES)
     whitened, rotated = sample.whitened(rank), min(rank, MAX_ROTATED)
     # Each step of the search is a few tiny operations and a test, which a GPU does no faster.
-    ratio = (sample.variances[:rotated] / (FAINT * sample.variances.sum())).cpu()
+    ratio = (sample.variances[:rotated] / FAINT).cpu()
     gain = (ratio / (1 + ratio)).sqrt() if damped else torch.ones(rotated)
     rotation = skewed_rotation(whitened[:, :rotated].cpu() * gain, ratio.log1p())
     components = torch.block_diag(unit(rotation * gain), torch.eye(rank - rotated)).to(whitened)

@@ -46,7 +46,7 @@ class Dictionary:
 
 def to_shard(fits: Sequence[Dictionary]) -> Shard:
     """The form in the store of a pair's dictionaries."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for n, fit in enumerate(fits):
         tensors |= {f"{n}/own/{name}": x for name, x in vars(fit).items() if name != "coder"}
         tensors |= {f"{n}/coder/{name}": x for name, x in fit.coder.weights.items()}

@@ -118,11 +118,12 @@ class Pair:
                 if len(rows):
                     yield rows, {s: h.to(context.device) for s, h in zip(parts, batch, strict=True)}
             return
-        for rows in images.split(context.network(self.after).batch_size):
+        networks = {s: context.network(s) for s in checkpoints}
+        for rows in images.split(networks[self.after].batch_size):
             inputs = context.inputs(self.task, split, rows.tolist())
             with torch.no_grad():
-                batch = {s: context.network(s).upto(site)(inputs).float() for s in checkpoints}
-            yield rows, batch
+                whole = {s: network.upto(site)(inputs).float() for s, network in networks.items()}
+            yield rows, whole
 
 
 def pairs(context: Context) -> list[Pair]:

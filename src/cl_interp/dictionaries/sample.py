@@ -12,6 +12,7 @@ from crosscoders import Crosscoder
 
 NEARLY_ALL = 0.995
 """The share of the variance that a dictionary sets out to explain."""
+MAX_AXES = 128
 
 
 @dataclass(frozen=True)
@@ -32,26 +33,28 @@ class Sample:
 
     @cached_property
     def _axes(self) -> tuple[Tensor, Tensor]:
-        """Variances, falling, and the axes. Each checkpoint is first scaled to the same
-        variance."""
+        """Each axis's share of the variance, and the axes, with both checkpoints scaled alike."""
         centred = self.rows - self.rows.mean(0)
         spread = centred.square().sum(2, keepdim=True).mean(0).sqrt()
-        weight = torch.where(spread > 1e-6 * spread.max(), 1 / spread, 0)
-        x = (centred * weight).flatten(1)
-        variances, axes = torch.linalg.eigh((x.T @ x / len(x)).double())
-        axes = axes.flip(1).T.to(x) * weight.expand(centred.shape[1:]).flatten()
+        varies = spread > 1e-6 * spread.max()
+        weight = torch.where(varies, 1 / (spread * varies.sum().sqrt()), 0)
+        x = centred.mul_(weight).flatten(1)
+        basis = _leading_span(x)
+        scores = x @ basis
+        variances, axes = torch.linalg.eigh((scores.T @ scores / len(x)).double())
+        axes = axes.flip(1).T.to(x) @ basis.T * weight.expand(centred.shape[1:]).flatten()
         return variances.flip(0).to(x).clamp_min(1e-12), axes
 
     @property
     def variances(self) -> Float[Tensor, " axis"]:
-        """Along each principal axis."""
+        """The share of the variance along each leading principal axis."""
         return self._axes[0]
 
     def rank(self, share: float, most: int) -> int:
         """How many axes hold this share of the variance, as far as the rows can tell them apart."""
-        held = self.variances.cumsum(0)
-        needed = int((held < share * held[-1]).sum()) + 1
-        return min(needed, len(held), most, max(len(self.rows) // 8, 1))
+        needed = int((self.variances.cumsum(0) < share).sum()) + 1
+        real = max(int((self.variances > 1e-9).sum()), 1)
+        return min(needed, real, most, max(len(self.rows) // 8, 1))
 
     def _whitening(self, rank: int) -> Float[Tensor, "axis input"]:
         return self._axes[1][:rank] / self.variances[:rank, None].sqrt()
@@ -75,3 +78,13 @@ class Sample:
         encoder = encoder.unflatten(1, self.rows.shape[1:])
         coder = Crosscoder.from_tensors(encoder, bias, encoder, self.rows[0], kind, k)
         return crosscoders.refit(coder, self.rows)
+
+
+def _leading_span(x: Float[Tensor, "row input"]) -> Float[Tensor, "input axis"]:
+    """An orthonormal basis that holds the leading principal axes, by subspace iteration."""
+    if x.shape[1] <= 3 * MAX_AXES:
+        return torch.eye(x.shape[1]).to(x)
+    basis = torch.randn(x.shape[1], MAX_AXES + 32, generator=torch.Generator().manual_seed(0)).to(x)
+    for _ in range(4):
+        basis = torch.linalg.qr(x.T @ (x @ basis)).Q
+    return basis

@@ -7,11 +7,11 @@ from torch import Tensor
 
 import crosscoders
 from cl_interp.dictionaries.encoding import energies
-from cl_interp.dictionaries.sample import Sample
+from cl_interp.dictionaries.sample import MAX_AXES, Sample
 from cl_interp.features.geometry import unit
 from crosscoders import Config, Crosscoder
 
-MAX_AXES, MAX_LATENTS = 128, 512
+MAX_LATENTS = 512
 QUICK_STEPS = 400
 DUPLICATE = 0.9
 """The cosine above which two latents' directions are one feature, split."""
@@ -67,5 +67,5 @@ def _pruned(coder: Crosscoder, rows: Tensor) -> Crosscoder:
     directions = unit(coder.directions.flatten(1))[order]
     repeats = ((directions @ directions.T).tril(-1) > DUPLICATE).any(1)
     kept = order[~repeats & (energy >= 0.02 * energy[len(energy) // 8])]
-    weights = (x[kept] for x in (coder.encoder, coder.bias, coder.directions))
-    return Crosscoder(*weights, coder.offset, coder.kind, min(coder.k or 1, len(kept)))  # type: ignore[misc]
+    weights = {name: x if name == "offset" else x[kept] for name, x in coder.weights.items()}
+    return Crosscoder(**weights, kind="topk", k=min(coder.k or 1, len(kept)), threshold=0.0)

@@ -27,7 +27,8 @@ class HookedModel(HookedRootModule):
         self._head_paths: list[str] | None = None
         self._named: list[str] = []
         # Plain dicts keep the hook points out of the module tree, and so out of state dicts.
-        self.mod_dict = self.hook_dict = {}
+        self.hook_dict: dict[str, Any] = {}
+        self.mod_dict = self.hook_dict
         for site in [*Sites(model).names, FEATURES]:
             self._point(site)
 

@@ -14,6 +14,7 @@ from cl_interp.models.outputs import logits_of
 from cl_interp.models.readouts import Head, Readout, extract_head
 from cl_interp.models.sites import FEATURES, Sites, as_positions, from_positions
 from cl_interp.models.taps import Edit
+from cl_interp.models.vit_names import BY_HEAD
 
 _BATCH_BYTES = {"cpu": 2**23, "cuda": 2**28}
 """The largest activation of a batch: one that stays in a CPU's cache, or that fills a GPU."""
@@ -34,7 +35,7 @@ class Network:
         self.probe = self.placed(probe)
         try:
             with torch.no_grad():
-                self.probe_logits = logits_of(model(self.probe))
+                self.probe_logits, again = (logits_of(model(self.probe)) for _ in range(2))
         except InputError:
             raise
         except Exception as error:
@@ -44,6 +45,11 @@ class Network:
                 "`channels` under [data], and wrap a forward that needs more arguments."
             ) from error
         require_finite(self.probe_logits.nan_to_num(nan=torch.nan, neginf=0), "its logits")
+        if not agree(again, self.probe_logits):
+            raise InputError(
+                "The model gives other logits each time, even in evaluation mode. Look for "
+                "F.dropout without training=self.training, or for other noise."
+            )
         self.head_paths = find_head(model, self.probe, head)
         self.sites = Sites(model, features_tap(model, self.head_paths))
 
@@ -69,6 +75,11 @@ class Network:
     def run(self, inputs: Tensor, sites: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits, and a copy of each site's activations as (image, position, width)."""
         cache: dict[str, Tensor] = {}
+        if split := [site for site in sites if site.endswith(BY_HEAD)]:
+            raise InputError(
+                f"The site {split[0]!r} has an axis of heads, so it is no vector for each token. "
+                "Take that block's 'attn.qkv', or 'attn.proj.hook_in' for all heads' z."
+            )
 
         def keep(site: str) -> Edit:
             def edit(x: Tensor) -> Tensor:

@@ -8,6 +8,9 @@ from torch.utils.hooks import RemovableHandle
 
 from cl_interp.models.taps import Edit, Tap, input_of, output_of
 
+BY_HEAD = tuple(f"attn.hook_{name}" for name in ("q", "k", "v", "z", "pattern"))
+"""The names whose activations have an axis of heads."""
+
 
 def vit_taps(model: nn.Module) -> dict[str, Tap]:
     """The taps of every timm ViT block and patch embedding in the model, by name."""

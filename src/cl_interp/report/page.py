@@ -38,8 +38,9 @@ class Figure(Block):
     half: bool = False
     """Whether it may share a row with another."""
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        return {"application/vnd.plotly.v1+json": json.loads(self.figure.to_json())}
+    def _ipython_display_(self) -> None:
+        self.figure.show()
+        print(self.caption)
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,19 @@ class Section(Block):
         return notebook_frame(page("", [self]))
 
 
+def figures_in(block: Block | str) -> list[go.Figure]:
+    """The plotly figures in a block, at any depth."""
+    inner = [figure for child in getattr(block, "blocks", ()) for figure in figures_in(child)]
+    return [block.figure] if isinstance(block, Figure) else inner
+
+
 def page(title: str, sections: Sequence[Section]) -> str:
     """One HTML file that needs no network."""
-    return _templates().get_template("page.html").render(title=title, sections=sections)
+    return (
+        _templates()
+        .get_template("page.html")
+        .render(title=title, sections=sections, draws=any(map(figures_in, sections)))
+    )
 
 
 def notebook_frame(html: str) -> str:
@@ -105,11 +116,11 @@ def strict_json(value: Any) -> str:
 
 def _cell(value: Any, form: str | None) -> tuple[str, float | None]:
     """A value's text, and the number that it sorts by."""
-    if pd.isna(value):
+    if pd.api.types.is_scalar(value) and pd.isna(value):
         return "undefined", None
     if isinstance(value, bool) or not isinstance(value, Real):
         return str(value), None
-    plain = "d" if isinstance(value, Integral) else ",.0f" if abs(value) >= 1000 else ".3g"
+    plain = "d" if isinstance(value, Integral) else ",.0f" if abs(float(value)) >= 1000 else ".3g"
     number = float(f"{value:.6g}") if math.isfinite(value) else math.copysign(1e308, value)
     return format(value, form or plain).replace("-", "−"), number
 

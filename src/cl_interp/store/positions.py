@@ -17,9 +17,7 @@ def has_class_token(site: SiteInfo) -> bool:
 def stored_count(name: str, site: SiteInfo, tokens: Tokens) -> int:
     """How many vectors are stored for each image."""
     if tokens == "class" and site.positions > 1 and not has_class_token(site):
-        raise InputError(
-            f'The site {name!r} has no class token. Set tokens = "pooled" or a number.'
-        )
+        raise InputError(f"The site {name!r} has no class token. Set `tokens` to a number.")
     if isinstance(tokens, int):
         return min(tokens, site.positions)
     return site.positions if tokens == "all" else 1

@@ -24,7 +24,7 @@ def model_key(network: Network, shards: Shards) -> str:
     """The key of a model's weights, structure and source, and of its outputs on a fixed batch."""
     model, probe = network.model, network.probe
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-    sources = sorted(_source(kind) for kind in {type(module) for module in model.modules()})
+    sources = sorted(map(_source, _classes(model)))
     structure = [(path, type(m).__name__, _settings(m)) for path, m in model.named_modules()]
     if probe.is_floating_point():
         probe = torch.rand(probe[:2].shape, generator=torch.Generator().manual_seed(0)) * 4 - 2
@@ -37,6 +37,18 @@ def model_key(network: Network, shards: Shards) -> str:
         if seen.shape == outputs.shape and (seen - outputs).norm() <= 1e-5 * outputs.norm():
             break
     return key
+
+
+def defining_files(model: torch.nn.Module) -> set[Path]:
+    """The files of a model's classes, even those of an installed library."""
+    names = (
+        getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in _classes(model)
+    )
+    return {Path(name) for name in names if name}
+
+
+def _classes(model: torch.nn.Module) -> set[type]:
+    return {type(module) for module in model.modules()}
 
 
 def _settings(module: torch.nn.Module) -> dict[str, object]:
@@ -56,7 +68,8 @@ def _source(kind: type) -> str:
 def files_touched() -> Iterator[set[Path]]:
     """Fills a set with the user's files that the block opens, and all their imported modules."""
     _listen()
-    _watchers.append(opened := set())
+    opened: set[str] = set()
+    _watchers.append(opened)
     touched: set[Path] = set()
     try:
         yield touched

@@ -46,5 +46,8 @@ def record_study(study: Study, folder: Folder, team: Team) -> Context:
     recording.record("train", team)
     recorded = context()
     if team.leads:
-        folder.write(MANIFEST, recorded.manifest.model_dump_json(indent=1))
+        content, path = recorded.manifest.model_dump_json(indent=1).encode(), folder.path / MANIFEST
+        if path.exists() and path.read_bytes() != content:
+            folder.publish({})  # the results of the former study must not pass for this one's
+        folder.write(MANIFEST, content)
     return recorded

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 import psutil
 import torch
@@ -26,7 +27,9 @@ class Sources:
     def __init__(self, study: Study) -> None:
         self.study, self.device = study, default_device()
         self.notes: dict[int, tuple[str, ...]] = {}
-        self._networks: dict[int, Network] = {}
+        # A network that is not kept is still found for as long as anything else holds it.
+        self._networks: WeakValueDictionary[int, Network] = WeakValueDictionary()
+        self._kept: list[Network] = []
         self._samples: dict[int, Batch] = {}
         cuda = self.device.type == "cuda"
         free = (
@@ -77,8 +80,8 @@ class Sources:
 
     def network(self, index: int) -> Network:
         """The checkpoint after task `index`, ready to run."""
-        if index in self._networks:
-            return self._networks[index]
+        if network := self._networks.get(index):
+            return network
         probe = self.probe
         with self.blaming(index), torch.random.fork_rng(devices=[]):
             loaded = self.study.checkpoint(index).load(lambda model: self._score(model, index))
@@ -86,10 +89,11 @@ class Sources:
             if any(weight.element_size() < 4 for weight in model.parameters()):
                 model.float()
             network = Network(model, probe, self.study.head)
-        self.notes[index] = loaded.notes
+        self._networks[index], self.notes[index] = network, loaded.notes
         size = sum(weight.nbytes for weight in model.parameters())
         if size <= self._room:
-            self._networks[index], self._room = network, self._room - size
+            self._kept.append(network)
+            self._room -= size
         return network
 
     @contextmanager

@@ -10,15 +10,17 @@ from torch import Tensor
 
 from cl_interp.devices import Team
 from cl_interp.errors import InputError
-from cl_interp.keys import file_key, key_of
+from cl_interp.keys import file_key, key_of, source_key
 from cl_interp.models.depth import DEPTH, depth_sites
 from cl_interp.models.network import Network, require_finite
 from cl_interp.models.sites import FEATURES, grid_of
 from cl_interp.progress import progress
 from cl_interp.store.manifest import FORMAT, CheckpointInfo, SiteInfo
-from cl_interp.store.provenance import files_touched, model_key
+from cl_interp.store.provenance import defining_files, files_touched, model_key
 from cl_interp.store.shards import Shard, Shards
 from cl_interp.store.sources import Sources
+
+MAX_WIDTH = 8192
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,12 @@ def survey(sources: Sources, shards: Shards, team: Team) -> dict[int, Survey]:
         for index in progress(indices, "Checking", "checkpoints"):
             surveys[index] = _survey(sources, shards, index, content)
     first = surveys[0]
+    for site, info in first.sites.items():
+        if info.width > MAX_WIDTH and site in first.studied:
+            raise InputError(
+                f"The site {site!r} has width {info.width}, and the limit is {MAX_WIDTH}. If it is "
+                "a flattened map, name the layer that makes the map in `sites`."
+            )
     for other in surveys.values():
         for site, info in first.sites.items():
             there = other.sites.get(site)
@@ -61,7 +69,8 @@ def _survey(
     study, task = sources.study, max(index, 0)
     checkpoint = study.checkpoint(index)
     data = study.examples(task, "test").key(sources.sample_rows(task)) or sources.sample(task)
-    asked = key_of(FORMAT, data, study.head, list(study.sites))
+    code = [source_key(Path(__file__).parents[1] / name) for name in ("checkpoints", "models")]
+    asked = key_of(FORMAT, code, data, study.head, list(study.sites))
     recipe = checkpoint.recipe()
     key = key_of(recipe, asked, study.layout.choices(task, task))
 
@@ -73,6 +82,7 @@ def _survey(
     if recipe is None or key not in shards or not current(shard := shards.read(key)):
         with files_touched() as touched:
             network = sources.network(index)
+        touched |= defining_files(network.model)
         with sources.blaming(index):
             shard = _look(network, sources, shards, task, asked)
         files = {str(path): content(str(path)) for path in touched} if recipe else {}

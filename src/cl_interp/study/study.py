@@ -87,7 +87,14 @@ class Study:
         for task, (train, test) in enumerate((t.train, t.test) for t in self.tasks):
             if not all(hasattr(split, "__len__") and len(split) for split in (train, test)):
                 raise InputError(f"Task {task} needs training and test sets, indexable, not empty.")
-        _ = self.compared, self.replayed, self.layout
+        _ = self.compared, self.layout
+        if self.replayed:
+            known = {row for examples in self._examples["train"] for row in examples.ids.tolist()}
+            if unknown := {row for rows in self.replayed for row in rows} - known:
+                raise InputError(
+                    f"The replayed row {min(unknown)} is in no task. Ids are the indices of "
+                    "subsets of one data set, or else count through the tasks' training sets."
+                )
 
     def checkpoint(self, index: int) -> Checkpoint:
         """The checkpoint after task `index`, or the initial one for -1."""
@@ -147,8 +154,8 @@ class Study:
         for pair in self.pairs:
             if len(pair) != 2 or not 0 <= pair[0] < pair[1] <= last:
                 raise InputError(
-                    f"The pair {list(pair)} is not [before, after] with 0 ≤ before < "
-                    f"after ≤ {last}."
+                    f"The pair {list(pair)} is not [before, after] with 0 ≤ before < after ≤ "
+                    f"{last}."
                 )
         return sorted({(int(a), int(b)) for a, b in self.pairs})
 

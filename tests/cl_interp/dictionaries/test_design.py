@@ -42,3 +42,11 @@ def test_dense_activations_get_components_that_are_stable_and_fire_on_under_half
         > (match(rival, theirs).stability > 0.95).sum()
     )
     assert (ours > 0).float().mean(0).max() < 0.5
+
+
+def test_the_leading_axes_of_wide_activations_are_the_exact_ones():
+    torch.manual_seed(0)
+    half = torch.randn(1500, 300) / torch.arange(1, 301) @ torch.linalg.qr(torch.randn(300, 300)).Q
+    exact = torch.linalg.svdvals(half - half.mean(0)).square()
+    found = Sample(*torch.stack([half, 3 * half], 1).chunk(2)).variances
+    torch.testing.assert_close(found[:64], exact[:64] / exact.sum(), rtol=0.01, atol=0)

@@ -90,3 +90,13 @@ def test_depth_stands_for_the_blocks_or_stages(name, sites):
 def test_a_model_that_cannot_run_says_why():
     with pytest.raises(InputError, match=r"fails on inputs of shape \(6, 1, 8, 8\)"):
         Network(pictures.convnet(), IMAGES[:, :1])
+
+
+def test_a_model_that_is_random_in_evaluation_is_refused_as_that():
+    with pytest.raises(InputError, match="other logits each time"):
+        Network(Headed(lambda m, h: m.heads[0](nn.functional.dropout(h))), IMAGES)
+
+
+def test_a_site_with_an_axis_of_heads_is_not_recorded():
+    with pytest.raises(InputError, match="axis of heads"):
+        Network(pictures.vit(), IMAGES).run(IMAGES, ["blocks.0.attn.hook_z"])

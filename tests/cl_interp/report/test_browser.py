@@ -53,8 +53,8 @@ def test_the_report_draws_sorts_and_stays_offline(result):
         page.goto((result[1] / "report.html").as_uri())
         page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
         page.wait_for_function(
-            "[...document.querySelectorAll('.plot')].every(p => p.querySelector('svg "
-            ".trace, svg .hm'))",
+            "[...document.querySelectorAll('.plot')].every(p => p.querySelector('svg .trace, svg "
+            ".hm'))",
             timeout=120_000,
         )
         assert page.locator(".plot").count() > 20

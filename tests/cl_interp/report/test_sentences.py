@@ -32,8 +32,8 @@ def account(noise=0.02, aligned=0.5, **causes):
     [
         (
             account(rotation=0.35, shift=0.06),
-            "Task 0 fell from 89% to 48%; 35 of those points (33 to 37) are features "
-            "turning away from their readout.",
+            "Task 0 fell from 89% to 48%; 35 of those points (33 to 37) are features turning away "
+            "from their readout.",
         ),
         (
             account(rotation=0.2, fading=0.19),

@@ -138,6 +138,7 @@ def reordered():
         ({"checkpoints": [planted.Net()]}, "1 checkpoints for 2 tasks"),
         ({"sites": ["embd"]}, "no site 'embd'. Did you mean 'embed'"),
         ({"analyses": ["probe"]}, "Did you mean 'probes'"),
+        ({"replay": [5, 4000]}, "row 4000 is in no task"),
         ({"pairs": [[1, 0]]}, r"pair \[1, 0\]"),
         (
             {"checkpoints": [planted.Net(), broken(lambda n: n.embed.bias.data.fill_(torch.nan))]},
