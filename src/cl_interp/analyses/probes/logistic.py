@@ -82,20 +82,21 @@ def _minimise(x: Tensor, places: Tensor, classes: int, ridge: float, tolerance: 
 
 
 def _inverse_hessian(x: Tensor, p: Tensor, ridge: float) -> Callable[[Tensor], Tensor]:
-    """Divide by `A ⊗ B + ridge`: A is the softmax's mean curvature, and B the second moment of the
-    images that bear it. Both come from images drawn in proportion to their curvature."""
+    """Divide by `A ⊗ B`: A is the softmax's mean curvature, and B the second moment of the images
+    that bear it, with the ridge. Both come from images drawn in proportion to their curvature."""
     curvature = (p * (1 - p)).sum(0).double() + 1e-30
     draws = 16 * max(x.shape[1], len(p))
     marks = (torch.arange(draws, device=x.device) + 0.5) / draws * curvature.sum()
     rows, counts = torch.searchsorted(curvature.cumsum(0), marks).unique(return_counts=True)
-    shares, h, q = counts / draws, x[rows].double(), p[:, rows].double()
+    shares, h, q = counts / draws, x[rows], p[:, rows].double()
     weighted = q * shares / curvature[rows] * curvature.mean()
     a, left = torch.linalg.eigh(weighted.sum(1).diag() - weighted @ q.T)
-    b, right = torch.linalg.eigh(h.T * shares @ h)
     # The floors keep rounding from being magnified along directions that have no curvature.
-    scales = a.clamp(min=1e-2 * a[-1].abs()).outer(b.clamp(min=1e-8 * b[-1])) + ridge
-    left, right, scales = left.to(x), right.to(x), scales.to(x)
-    return lambda g: left @ (left.T @ g @ right / scales) @ right.T
+    a = a.clamp(min=1e-2 * a[-1].abs() + 1e-30)
+    b = (h.T * shares.to(h) @ h).double()
+    b.diagonal().mul_(1 + len(b) * torch.finfo(h.dtype).eps).add_(ridge / a.mean())
+    over_a, factor = (left / a @ left.T).to(x), torch.linalg.cholesky(b).to(x)
+    return lambda g: torch.cholesky_solve((over_a @ g).T, factor).T.contiguous()
 
 
 def _quasi_newton(
