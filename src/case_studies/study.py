@@ -66,7 +66,7 @@ class CaseStudy:
         table = claims_table(claims)
         drawable = results.jobs.experiment.nunique() == len(results.experiments)
         sections = [
-            Section("Claims", _tally(claims, results, scale), [Table(table, RULE)]),
+            Section("Claims", _tally(claims, results, scale), [Table(table, RULE, whole=True)]),
             *(self.sections(results) if drawable else ()),
             _jobs_section(results),
         ]

@@ -133,7 +133,7 @@ class Contest(Experiment):
 def experiments(scale: str) -> list[Experiment]:
     """The forecast in three regimes; each method with one head; and no method with five heads."""
     data = Data("zalando-datasets/fashion_mnist", 1000, 200, size=28, channels=1)
-    # The forecast is of the minimum. These steps cut the gradient to a ten-thousandth.
+    # The forecast is of the minimum. These steps cut a head's gradient to a ten-thousandth.
     descent = partial(torch.optim.SGD, momentum=0.98)
     converged = Schedule(1000, 200, 1e-3, weight_decay=0.0, optimizer=descent, criterion="squared")
     usual, network = Schedule(5, 64), partial(mlp, width=256)

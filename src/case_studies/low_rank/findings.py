@@ -76,7 +76,7 @@ def claims(results: Results) -> list[Claim]:
         *(
             Claim(
                 f"Coupling predicts the size of the drift: {regime}",
-                "correlation of ‖K_AB‖ and drift over old tasks, each relative to its boundary's mean",
+                "correlation of ‖K_AB‖ and drift, each relative to its boundary's mean",
                 _correlation(results, regime),
                 above=0,
             )
@@ -115,7 +115,7 @@ def _correlation(results: Results, regime: str) -> pd.Series:
 
 
 def _relative(results: Results) -> pd.DataFrame:
-    """Coupling and drift over their means at a boundary. Across boundaries both move with the
+    """Coupling and drift over their means at a boundary. Across boundaries both depend on the
     number of outputs, which would swamp any relation between them."""
     rows, columns = results.tables["forecasts"].copy(), ["coupling", "drift"]
     rows[columns] /= rows.groupby(["experiment", "seed", "checkpoint"])[columns].transform("mean")
