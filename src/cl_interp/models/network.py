@@ -16,6 +16,8 @@ from cl_interp.models.sites import FEATURES, Sites, as_positions, from_positions
 from cl_interp.models.taps import Edit
 from cl_interp.models.vit_names import BY_HEAD
 
+MAX_WIDTH = 8192
+"""The widest site that is studied: several steps take its square in memory and its cube in time."""
 _BATCH_BYTES = {"cpu": 2**23, "cuda": 2**28}
 """The largest activation of a batch: one that stays in a CPU's cache, or that fills a GPU."""
 
@@ -160,9 +162,11 @@ class Network:
     @cached_property
     def head(self) -> Head | None:
         """The head's weights, if it is affine or cosine."""
-        readout = self.readout(FEATURES)
         with torch.no_grad():
-            return readout and extract_head(readout, self.upto(FEATURES)(self.probe))  # type: ignore[return-value]
+            readout, features = self.readout(FEATURES), self.upto(FEATURES)(self.probe)
+        return (
+            extract_head(readout, features) if readout and features.shape[2] <= MAX_WIDTH else None
+        )
 
 
 def require_finite(values: Tensor, where: str) -> None:

@@ -31,8 +31,8 @@ def feature_sections(context: Context) -> list[Section]:
     sections = [_finding(context, main), _accuracy(context)]
     if accounts.site.nunique() > 1:
         sections.append(_depth(accounts))
-    if everything := pairs(context):
-        sections += [_tasks(context, main), _quality(context, len(everything))]
+    if pairs(context):
+        sections += [_tasks(context, main), _quality(context)]
     return [*sections, _provenance(context)]
 
 
@@ -112,11 +112,11 @@ def _tasks(context: Context, main: pd.DataFrame) -> Section:
     return Section("Task by task", "", blocks)
 
 
-def _quality(context: Context, count: int) -> Section:
+def _quality(context: Context) -> Section:
     tables = context.findings["features"].tables
     table = tables["dictionaries"].set_index(PAIR_COLUMNS)[["design", "live", "l0", "fvu"]]
     finding = (
-        f"The {count} dictionaries leave at most {table.fvu.max():.1%} of the variance on test "
+        f"The dictionaries leave at most {table.fvu.max():.1%} of the variance on test "
         "images unexplained"
     )
     if len(accounts := tables["accounts"].set_index(PAIR_COLUMNS)):

@@ -38,9 +38,8 @@ def task_section(pair: Pair, thumbnails: Tensor | None, folded: bool) -> Section
         blocks += [*_trajectories(features, shown.feature.tolist()[:LINES]), _table(features, pair)]
     if thumbnails is not None and len(own["confusions"]):
         gallery = forgotten_gallery(thumbnails, own["confusions"])
-        blocks.append(
-            Section("Forgotten images", "by class", [gallery], folded=len(gallery.strips) > 5)
-        )
+        count = f"{own['confusions'].forgotten.sum()} went from right to wrong."
+        blocks.append(Section("Forgotten images", count, [gallery], folded=len(gallery.strips) > 5))
     return Section(title, finding, [block for block in blocks if block != ""], folded)
 
 

@@ -12,15 +12,13 @@ from cl_interp.devices import Team
 from cl_interp.errors import InputError
 from cl_interp.keys import file_key, key_of, source_key
 from cl_interp.models.depth import DEPTH, depth_sites
-from cl_interp.models.network import Network, require_finite
+from cl_interp.models.network import MAX_WIDTH, Network, require_finite
 from cl_interp.models.sites import FEATURES, grid_of
 from cl_interp.progress import progress
 from cl_interp.store.manifest import FORMAT, CheckpointInfo, SiteInfo
 from cl_interp.store.provenance import defining_files, files_touched, model_key
 from cl_interp.store.shards import Shard, Shards
 from cl_interp.store.sources import Sources
-
-MAX_WIDTH = 8192
 
 
 @dataclass(frozen=True)
