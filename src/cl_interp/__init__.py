@@ -12,6 +12,7 @@ _HOMES = {
     "InputError": "errors",
     "Recorder": "recorder",
     "Result": "result",
+    "Stream": "store.stream",
     "Study": "study.study",
     "Task": "study.study",
     "Team": "devices",

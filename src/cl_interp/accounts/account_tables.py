@@ -44,6 +44,8 @@ def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
         "accuracy_before": float(before.double().mean()),
         "accuracy_after": float(after.double().mean()),
         "accuracy_aligned": float(trial["aligned"].double().mean()),
+        "spliced_before": float(trial["spliced"][:, 0].double().mean()),
+        "spliced_after": float(trial["spliced"][:, 1].double().mean()),
     }
     ends = intervals(torch.cat(list(values.values())).T, pair.context.seed)
     for (name, x), (low, high) in zip(

@@ -101,6 +101,7 @@ def _measure(pair: Pair) -> tuple[Findings, Tensor]:
         "design": "TopK" if fits[0].coder.kind == "topk" else "components",
         "latents": len(fits[0].coder.bias),
         "live": len(fits[0].live),
+        "dead": 1 - len(fits[0].live) / len(fits[0].coder.bias),
         "l0": float(trial["firing"].sum(1).mean()),
         "fvu": float(pd.Series(fvu).mean()),
         "fvu_before": fvu[0],

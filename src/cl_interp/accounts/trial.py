@@ -80,6 +80,8 @@ def try_out(
             g = {s: margin_gradients(readouts[s], h[s], y, choices[s])[0] for s in (a, b)}
             found["blame"] = support(z, phi[a], g[a]) - support(z, phi[b], g[b])
             found["aligned"] = judge(a, a, y)(centred[:, 1] @ rotation + pair.means[a])
+            spliced = (judge(s, s, y)(h[s] - residual[:, end]) for end, s in enumerate((a, b)))
+            found["spliced"] = torch.stack(list(spliced), 1)
             outcomes = [y.new_zeros(len(y), 0, dtype=torch.bool)]
             for edit in tried:
                 here, there = (b, a) if edit.kind == "restore" else (a, b)

@@ -120,6 +120,9 @@ def _quality(context: Context) -> Section:
         "images unexplained"
     )
     if len(accounts := tables["accounts"].set_index(PAIR_COLUMNS)):
+        for end in ("before", "after"):
+            change = accounts[f"spliced_{end}"] - accounts[f"accuracy_{end}"]
+            table[f"spliced {end} (points)"] = 100 * change
         table["unexplained (points)"] = 100 * accounts.unexplained
         table["spread of rotation (points)"] = 100 * accounts.rotation_spread
         finding += (
@@ -133,10 +136,11 @@ def _quality(context: Context) -> Section:
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
         "Each dictionary was fitted twice, on disjoint images. TopK is used where the two fits "
-        "agree on it, and otherwise the two signs of independent components. Spread is between "
-        "the fits, and covers a rival TopK fit where components are used."
+        "agree on it, and otherwise the two signs of independent components. Spliced is the change "
+        "in a checkpoint's accuracy when the reconstruction replaces its activations. Spread is "
+        "between the fits, and covers a rival TopK fit where components are used."
     )
-    formats = dict.fromkeys(shown.columns[5:], ".1f") | {
+    formats = dict.fromkeys(shown.columns[5:], "z.1f") | {
         "unexplained variance": ".1%",
         "stable": ".0%",
     }

@@ -23,8 +23,9 @@ def summarise(context: Context) -> dict[str, Any]:
     accuracy, tables = context.accuracy(), context.findings["features"].tables
     plain = ("task", "site", "before", "after", "lost", "fvu")
     scores = ("accuracy_before", "accuracy_after", "accuracy_aligned", "accuracy_batchnorm")
+    spliced = ("spliced_before", "spliced_after")
     accounts = [
-        {name: row[name] for name in (*plain, *scores)}
+        {name: row[name] for name in (*plain, *scores, *spliced)}
         | {
             "causes": {cause: row[cause] for cause in CAUSES},
             "intervals": {x: [row[f"{x}_low"], row[f"{x}_high"]] for x in ("lost", *CAUSES)},

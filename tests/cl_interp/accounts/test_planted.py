@@ -29,6 +29,7 @@ def test_planted_damage_gets_the_loss(cause, tmp_path):
     assert account["lost"] > 0.15
     assert account["causes"][cause] / account["lost"] == pytest.approx(1, abs=0.05)
     assert sum(account["causes"].values()) == pytest.approx(account["lost"], abs=1e-12)
+    assert account["spliced_after"] == pytest.approx(account["accuracy_after"], abs=0.03)
     words = {"rotation": "turning", "competition": "newer classes"}
     assert words.get(cause, cause) in result.sections[0].finding
 

@@ -53,6 +53,16 @@ def test_stored_tokens_are_the_models_at_the_same_positions_for_every_checkpoint
         )
 
 
+def test_a_stream_gives_each_row_once_aligned_across_checkpoints(tmp_path):
+    study = planted.study(planted.damaged("shift"), tasks=planted.tasks(2500, 50))
+    rows = torch.cat(list(cl_interp.Stream(cl_interp.record(study, tmp_path), [0, 1])))
+    expected = torch.cat(
+        [study.checkpoints[0].embed(task.train.tensors[0]) for task in study.tasks]
+    )
+    torch.testing.assert_close(rows[:, 0].sort(0).values, expected.sort(0).values)
+    torch.testing.assert_close(rows[:, 1], rows[:, 0] + 1.5 * planted.AXES[:, 0])
+
+
 class Counted(torch.utils.data.Dataset):
     def __init__(self, data):
         self.data, self.reads = data, Counter()
