@@ -124,10 +124,16 @@ def sizes(config: Config, rows: int, width: int) -> tuple[int, int, int]:
     return int(latents), int(k), int(batch_size)
 
 
-def recipe_for(config: Config, latents: int, k: int, batch_size: int, init: str) -> Recipe:
-    """Fill in the rates: a longer run takes shorter steps, and waits longer for a rare latent."""
+def recipe_for(
+    config: Config, latents: int, k: int, batch_size: int, init: str, long: float
+) -> Recipe:
+    """Fill in the rates: a longer run takes shorter steps, and waits longer for a rare latent.
+
+    `long` is the share of the variance that the loss's row weights take away. Those long rows
+    magnify the weights' jitter, so they shorten the steps too.
+    """
     steps = config.steps or 800
-    learning_rate = config.learning_rate or 0.15 * min(1, 300 / steps) ** (1 / 3)
+    learning_rate = config.learning_rate or 0.15 * min(1, 300 / steps) ** (1 / 3) * (1 - long / 2)
     l1 = config.l1
     if l1 is None and config.kind != "relu":
         l1 = 0.06 if init == "rows" else 0.01

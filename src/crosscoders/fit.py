@@ -20,7 +20,7 @@ from crosscoders.config import Config, recipe_for, sizes
 from crosscoders.errors import ConfigError, DivergedError, FormatError
 from crosscoders.initial import initial_state
 from crosscoders.model import Crosscoder
-from crosscoders.scaling import fit_scaling, row_weights
+from crosscoders.scaling import fit_scaling, long_share, row_weights
 from crosscoders.schedule import Schedule
 from crosscoders.state import State
 from crosscoders.steps import make_step
@@ -80,7 +80,8 @@ class Fit:
             self.state, init = initial_state(sample, latents, k, config.kind, config.init, random)
         else:
             self.state, init = State.from_crosscoder(start.to(self.device), self.scaling), "start"
-        self.recipe = recipe_for(config, latents, k, self.batch_size, init)
+        long = long_share(sample)
+        self.recipe = recipe_for(config, latents, k, self.batch_size, init, long)
         self.schedule = Schedule(
             end=int(config.steps or config.max_steps),
             open=config.steps is None,

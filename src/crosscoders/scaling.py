@@ -42,3 +42,9 @@ def fit_scaling(sample: Float[Tensor, "row checkpoint width"]) -> Scaling:
 def row_weights(x: Float[Tensor, "row unit"]) -> Float[Tensor, "row 1"]:
     """Each row's weight in the loss: 1, or less for a long row."""
     return x.norm(dim=1, keepdim=True).div_(LONG_ROW).clamp_min_(1).pow_(-2)
+
+
+def long_share(x: Float[Tensor, "row unit"]) -> float:
+    """The share of the rows' squared length that `row_weights` takes away."""
+    square = x.norm(dim=1, keepdim=True).square()
+    return float(((1 - row_weights(x)) * square).sum() / square.sum().clamp_min(1e-12))
