@@ -1,6 +1,7 @@
 """The `cl-interp` command. Each subcommand imports what it needs, so that `--help` is quick."""
 
 import errno
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,6 +58,9 @@ def _add_stage(name: str) -> None:
         with exits_cleanly():
             from cl_interp.devices import Team
             from cl_interp.pipeline import run_until
+
+            logging.basicConfig(format="%(message)s")
+            logging.getLogger("cl_interp").setLevel(logging.INFO)
 
             last: Any = "report" if name == "run" else name
             result = run_until(last, study, out, team := Team.launched())

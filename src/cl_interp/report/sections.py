@@ -116,8 +116,8 @@ def _quality(context: Context) -> Section:
     tables = context.findings["features"].tables
     table = tables["dictionaries"].set_index(PAIR_COLUMNS)[["design", "live", "l0", "fvu"]]
     finding = (
-        f"The dictionaries leave at most {table.fvu.max():.1%} of the variance on test "
-        "images unexplained"
+        f"The dictionaries leave at most {table.fvu.max():.1%} of the variance on test images "
+        "unexplained"
     )
     if len(accounts := tables["accounts"].set_index(PAIR_COLUMNS)):
         for end in ("before", "after"):
@@ -136,9 +136,9 @@ def _quality(context: Context) -> Section:
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
         "Each dictionary was fitted twice, on disjoint images. TopK is used where the two fits "
-        "agree on it, and otherwise the two signs of independent components. Spliced is the change "
-        "in a checkpoint's accuracy when the reconstruction replaces its activations. Spread is "
-        "between the fits, and covers a rival TopK fit where components are used."
+        "agree on it, and otherwise the two signs of independent components. Spliced is the "
+        "change in a checkpoint's accuracy when the reconstruction replaces its activations. "
+        "Spread is between the fits, and covers a rival TopK fit where components are used."
     )
     formats = dict.fromkeys(shown.columns[5:], "z.1f") | {
         "unexplained variance": ".1%",

@@ -1,12 +1,14 @@
 """Checks that the checkpoints were rebuilt rightly: a wrong model looks just like forgetting."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import torch
+from scipy.optimize import linear_sum_assignment
 
 from cl_interp.errors import InputError
 from cl_interp.store.survey import Survey
@@ -52,7 +54,21 @@ def check_rebuild(study: Study, surveys: Mapping[int, Survey]) -> None:
         raise InputError(
             f"{len(poor)} of {len(own)} checkpoints are no better than chance on the task that "
             f"they have just learned ({scores}), so the model is probably not rebuilt as it was "
-            f"trained. {_SUSPECTS} If they really are this poor, set check = false."
+            f"trained. {_SUSPECTS} {study.preprocessing} If they really are this poor, set check = "
+            "false."
+        )
+    matched = [_best_matched(survey) for survey in own]
+    if 2 * sum(x > y + 2 * CLEARLY_BETTER for x, y in zip(matched, given, strict=True)) > len(own):
+        raise InputError(
+            f"On the tasks that they have just learned, the checkpoints score {fmean(given):.0%}, "
+            f"but {fmean(matched):.0%} under another matching of outputs to classes. Check "
+            "`scenario`, `tasks` and `outputs`. If they are right, set check = false."
+        )
+    for task in (task for task in layout.tasks if task in poor or given[task] < 0.01):
+        warnings.warn(
+            f"{own[task].info.name} scores {given[task]:.0%} on task {task}, which it has just "
+            "learned. Are the checkpoints in order?",
+            stacklevel=1,
         )
     for (checkpoint, task), logged in _logged(study).items():
         if checkpoint == task:
@@ -74,8 +90,9 @@ def _compare(study: Study, index: int, task: int, ours: float, logged: float, sl
     if abs(ours - logged) > LOGGED_TOLERANCE + slack:
         raise InputError(
             f"{study.checkpoint(index).name} scores {ours:.1%} on task {task}, but "
-            f"`expected_accuracy` says {logged:.1%}. {_SUSPECTS} Methods such as iCaRL and BiC log "
-            "an accuracy that needs more than the saved head."
+            f"`expected_accuracy` says {logged:.1%}. It wants each task's own accuracy, not the "
+            f"mean over the tasks seen. {_SUSPECTS} Methods such as iCaRL and BiC log an accuracy "
+            "that needs more than the saved head."
         )
 
 
@@ -106,6 +123,18 @@ def _accuracies(layout: Layout, own: Sequence[Survey]) -> list[float]:
         else math.nan
         for t, s in enumerate(own)
     ]
+
+
+def _best_matched(survey: Survey) -> float:
+    """The accuracy, on half of the sample, of the one-to-one matching of classes to outputs that
+    is best on the other half."""
+    classes, picks = survey.labels.unique(return_inverse=True)[1], survey.logits.argmax(1)
+    counts = torch.zeros(2, int(classes.max()) + 1, survey.logits.shape[1])
+    counts.index_put_(
+        (torch.arange(len(picks)) % 2, classes, picks), torch.ones(()), accumulate=True
+    )
+    rows, columns = linear_sum_assignment(counts[0].numpy(), maximize=True)
+    return float(counts[1, rows, columns].sum() / counts[1].sum())
 
 
 def _at_chance(layout: Layout, task: int, survey: Survey) -> bool:

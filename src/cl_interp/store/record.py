@@ -1,5 +1,7 @@
 """From a study to its store."""
 
+import logging
+
 from cl_interp.devices import Team
 from cl_interp.store.context import Context
 from cl_interp.store.folder import Folder
@@ -14,6 +16,8 @@ from cl_interp.study.study import Study
 
 def record_study(study: Study, folder: Folder, team: Team) -> Context:
     """Check the checkpoints, record what the store lacks, and write its manifest."""
+    if team.leads:
+        logging.getLogger(__name__).info(study.preprocessing)
     sources, shards = Sources(study), Shards(folder.path / SHARDS)
     surveys = survey(sources, shards, team)
     check_rebuild(study, surveys)

@@ -1,33 +1,35 @@
 """Stored activations as `crosscoders.train` takes them, however large the store."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from cl_interp.models.sites import FEATURES
 from cl_interp.store.context import Context
 from cl_interp.study.layout import Split
 
 
-@dataclass(frozen=True)
-class Stream:
-    """Batches of a site's stored positions over all tasks, aligned across the checkpoints. Shards
-    come in a seeded order that mixes the tasks, and it can be iterated again and again."""
+class Stream(Sequence):
+    """Batches, (row, checkpoint, width), of a site's stored positions over all tasks. Each is read
+    from disk when it is asked for."""
 
-    context: Context
-    checkpoints: Sequence[int]
-    site: str = FEATURES
-    split: Split = "train"
-
-    def __iter__(self) -> Iterator[Float[Tensor, "row checkpoint width"]]:
-        context = self.context
-        shards: list[tuple[str, ...]] = []
+    def __init__(
+        self,
+        context: Context,
+        checkpoints: Sequence[int],
+        site: str = FEATURES,
+        split: Split = "train",
+    ) -> None:
+        self._context = context
+        self._shards: list[tuple[str, ...]] = []
         for task in context.layout.tasks:
-            keys = (context.stored(task, self.split, self.site, s) for s in self.checkpoints)
-            shards += zip(*keys, strict=True)
-        random = torch.Generator().manual_seed(context.seed)
-        for index in torch.randperm(len(shards), generator=random).tolist():
-            yield torch.stack(list(context.parts(shards[index], "values")), 2).flatten(0, 1)
+            keys = (context.stored(task, split, site, s) for s in checkpoints)
+            self._shards += zip(*keys, strict=True)
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = self._context.parts(self._shards[index], "values")
+        return torch.stack(list(parts), 2).flatten(0, 1)

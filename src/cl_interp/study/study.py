@@ -61,7 +61,7 @@ class Study:
     """Whether to stop when the checkpoints look wrongly rebuilt."""
     latents: int | None = None
     """The size of each dictionary. By default it follows from the data."""
-    preprocessing: str = "as given by the data sets"
+    preprocessing: str = "The inputs are as the data sets give them."
     """How the inputs were prepared, for the report to state."""
 
     def __post_init__(self) -> None:

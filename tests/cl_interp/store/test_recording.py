@@ -189,3 +189,15 @@ def test_classes_are_read_from_the_data_when_not_given():
     tasks = [Task(task.train, task.test) for task in planted.tasks()]
     study = Study(scenario="class", tasks=tasks, checkpoints=[planted.Net] * 2)
     assert study.layout.classes == ((0, 1), (2, 3))
+
+
+def test_outputs_that_fit_other_classes_far_better_stop_the_run(tmp_path):
+    classes = ((0, 1, 2, 3, 4), (5, 6, 7, 8, 9))
+    study = pictures.trained(pictures.convnet, "task", classes)
+    order = [0, 1, 3, 4, 2, 5, 6, 8, 9, 7]
+    checkpoints = copy.deepcopy(study.checkpoints)
+    for task, model in enumerate(checkpoints):  # the other task's outputs never win
+        model[-1].bias.data[list(classes[1 - task])] -= 100
+        model[-1].weight.data, model[-1].bias.data = model[-1].weight[order], model[-1].bias[order]
+    with pytest.raises(InputError, match="another matching of outputs"):
+        cl_interp.record(replace(study, checkpoints=checkpoints), tmp_path)
