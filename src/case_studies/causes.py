@@ -34,9 +34,9 @@ AGAINST_FORGETTING = {
     "none": Method(),
     "EWC": EWC(),
     "LwF": LwF(),
-    "spectral": Spectral(40),
-    "replay": Replay(40),
-    "DER++": DarkReplay(40),
+    "spectral": Spectral(20),
+    "replay": Replay(20),
+    "DER++": DarkReplay(20),
 }
 FOR_PLASTICITY = {
     "L2": L2(),
@@ -54,8 +54,9 @@ def experiments(scale: str) -> list[Account]:
     methods = {"task": AGAINST_FORGETTING | FOR_PLASTICITY, "class": AGAINST_FORGETTING}
     if scale == "smoke":
         methods = {scenario: {"none": Method(), "replay": Replay(5)} for scenario in methods}
+    base = replace(baseline(scale), tasks=3, old=(0,)) if scale == "cpu" else baseline(scale)
     return [
-        replace(baseline(scale), name=f"{scenario}: {name}", scenario=scenario, method=method)
+        replace(base, name=f"{scenario}: {name}", scenario=scenario, method=method)
         for scenario, named in methods.items()
         for name, method in named.items()
     ]

@@ -80,13 +80,11 @@ def resnet(
     )
 
 
-def from_timm(
-    shape: Sequence[int], outputs: int, name: str, pretrained: bool = True, size: int | None = None
-) -> nn.Module:
-    """A timm model with a new head, on images enlarged to `size`."""
+def from_timm(shape: Sequence[int], outputs: int, name: str, size: int | None = None) -> nn.Module:
+    """A pretrained timm model with a new head, on images enlarged to `size`."""
     import timm
 
-    model = timm.create_model(name, pretrained, num_classes=outputs, in_chans=shape[0])
+    model = timm.create_model(name, True, num_classes=outputs, in_chans=shape[0])
     if size is None:
         return model
     return nn.Sequential(OrderedDict(resize=nn.Upsample(size, mode="bilinear"), net=model))

@@ -32,7 +32,7 @@ def test_smoke_scale_runs_offline_and_opens_with_its_claims(name, tmp_path):
     assert len(summary["jobs"]) == len(experiments(name, "smoke"))
     assert {claim["verdict"] for claim in summary["claims"]} == {"inconclusive"}
     undefined = [claim["statement"] for claim in summary["claims"] if claim["mean"] is None]
-    assert [x for x in undefined if "pretrain" not in x.lower()] == []
+    assert not undefined
     assert html.index("<table>") < html.index('class="plot"')
     if (accounts := tmp_path / "tables" / "accounts.csv").exists():
         table = pd.read_csv(accounts)
@@ -49,11 +49,10 @@ def test_a_missing_data_folder_is_a_short_error(tmp_path):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_paper_scale_builds_each_network_and_takes_a_step(name, monkeypatch):
     create = timm.create_model
-    monkeypatch.setattr(timm, "create_model", lambda name, _, **rest: create(name, False, **rest))
+    monkeypatch.setattr(timm, "create_model", lambda name, _, **rest: create(name, **rest))
     distinct = {}
     for x in experiments(name, "paper"):
-        built = {key: value for key, value in x.network.keywords.items() if key != "pretrained"}
-        distinct[x.network.func, str(built), x.data.size, getattr(x, "regime", "")] = x
+        distinct[x.network.func, str(x.network.keywords), x.data.size, getattr(x, "regime", "")] = x
     for x in distinct.values():
         shape = (2,) if getattr(x, "points", None) else (x.data.channels, x.data.size, x.data.size)
         batch = torch.randn(2, *shape), torch.arange(2)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from case_studies.data import DIGITS, Data, Images, flip
 from case_studies.networks import RESNET18, Builder, from_timm, resnet, vit
+from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
 from cl_interp import run
 from cl_interp.devices import Team
@@ -30,13 +31,21 @@ class Account(Experiment):
     old: tuple[int, ...] = (0, 1, 2, 3)
     """The tasks that get an account."""
     sites: tuple[str, ...] = ("features",)
+    per_class: int | None = None
+    """How many of each class's training images the tasks take."""
+    pretraining: Schedule | None = None
+    """How to train the network first, on the rest of every class."""
 
     def run(self, images: Images, seed: int, scratch: Path) -> Tables:
         """The tables `accounts` and `accuracy`, in points; `blamed`, the median change of the ten
         most blamed features; and `fates`, each fate's share of the blame."""
+        model = self.network(images.shape, 2 * self.tasks)
+        if self.pretraining:
+            others = images.task(list(range(2 * self.tasks)), slice(self.per_class, None))
+            model = pretrained(model, others, self.pretraining, seed)
         study = train(
-            self.network(images.shape, 2 * self.tasks),
-            images.split(self.tasks, 2),
+            model,
+            images.split(self.tasks, 2, slice(self.per_class)),
             scenario=self.scenario,
             method=self.method,
             schedule=self.schedule,
@@ -95,16 +104,20 @@ def baseline(scale: str) -> Account:
             old=(0,),
         )
     if scale == "cpu":
-        data, schedule = Data("uoft-cs/cifar10", 2000, 500), Schedule(10, 250, augment=flip)
         return Account(
-            name="ViT", data=data, network=partial(vit, depth=4), schedule=schedule, old=(0, 2)
+            name="ViT",
+            data=Data("uoft-cs/cifar10", 1000, 250, size=16),
+            network=partial(vit, width=32, depth=4),
+            schedule=Schedule(6, 50, 2e-3, augment=flip),
+            old=(0,),
+            per_class=500,
         )
     network, schedule = partial(vit, width=192, depth=12, grid=8), Schedule(50, augment=flip)
     return Account(name="ViT", data=Data("uoft-cs/cifar10"), network=network, schedule=schedule)
 
 
 def experiments(scale: str) -> list[Account]:
-    """The baseline with one thing changed at a time, and a network with and without pretraining."""
+    """The baseline with one thing changed at a time, and a ResNet."""
     base = baseline(scale)
     epochs, rate = base.schedule.epochs, base.schedule.learning_rate
     schedules = {
@@ -115,7 +128,7 @@ def experiments(scale: str) -> list[Account]:
     }
     convolutional = {
         "smoke": partial(resnet, widths=(4, 8)),
-        "cpu": partial(resnet),
+        "cpu": partial(resnet, widths=(16, 32, 48)),
         "paper": partial(resnet, **RESNET18),
     }[scale]
     depths = {"smoke": (1,), "cpu": (8, 2, 1), "paper": (24, 6, 3)}[scale]
@@ -128,9 +141,10 @@ def experiments(scale: str) -> list[Account]:
     ]
     if scale == "smoke":
         return [x for x in found if x.name not in ("4× longer", "rate ÷ 10", "rate × 3")]
-    name, size = ("resnet18.a1_in1k", 64) if scale == "cpu" else ("vit_base_patch16_224", 224)
-    tuning = Schedule(epochs // 5, 64, 1e-3 if scale == "cpu" else 1e-4, augment=flip)
-    for label, pretrained in (("pretrained", True), ("not pretrained", False)):
-        network = partial(from_timm, name=name, pretrained=pretrained, size=size)
-        found.insert(0, replace(base, name=label, network=network, schedule=tuning))
-    return found
+    if scale == "cpu":
+        return [*found, replace(base, name="pretrained", pretraining=base.schedule)]
+    network = partial(from_timm, name="vit_tiny_patch16_224", size=224)
+    return [
+        *found,
+        replace(base, name="pretrained", network=network, schedule=schedules["rate ÷ 10"]),
+    ]

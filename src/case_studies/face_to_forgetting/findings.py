@@ -17,7 +17,7 @@ from cl_interp.report.page import Figure, Section, Table
 from cl_interp.report.theme import FATE_COLOURS, themed
 
 LAYERS = "ViT by layer"
-VARIED = ("weight decay 5", "rate ÷ 10", "rate × 3", "4× longer", "not pretrained", "pretrained")
+VARIED = ("weight decay 5", "rate ÷ 10", "rate × 3", "4× longer", "pretrained")
 SECOND_HAND = "known to us only second-hand"
 
 

@@ -59,7 +59,7 @@ def _replay(results: Results) -> list[Claim]:
         Claim(
             "Pretraining lessens deep forgetting",
             "deep forgetting at 5%, pretrained − not (points)",
-            lost("pretrained, 5%", "deep") - lost("not pretrained, 5%", "deep"),
+            lost("pretrained, 5%", "deep") - lost("class, 5%", "deep"),
             below=0,
         ),
         Claim(

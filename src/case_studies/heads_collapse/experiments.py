@@ -10,6 +10,7 @@ import torch
 
 from case_studies.data import DIGITS, Data, Images, flip
 from case_studies.networks import RESNET18, Builder, from_timm, resnet
+from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
 from cl_interp import record
 from cl_interp.analyses import collapse, probes
@@ -33,6 +34,8 @@ class Replayed(Experiment):
     """In each task."""
     scenario: str = "class"
     buffer: int = 0
+    pretraining: Schedule | None = None
+    """How to train the network first, on the classes that no task has."""
 
     def run(self, images: Images, seed: int, scratch: Path) -> Tables:
         """The tables of the `probes` and `collapse` analyses, cut down to what the claims read."""
@@ -40,8 +43,16 @@ class Replayed(Experiment):
         kept = math.ceil(len(tasks[0].train) / self.classes * self.buffer / 100)
         method = WatchedReplay(kept) if self.name == WATCHED else Replay(kept)
         outputs = self.classes * (1 if self.scenario == "domain" else self.tasks)
+        others = sorted(
+            set(range(len(images.groups))) - {x for t in tasks for x in t.classes or ()}
+        )
+        model = self.network(
+            images.shape, max(outputs, len(others)) if self.pretraining else outputs
+        )
+        if self.pretraining:
+            model = pretrained(model, images.task(others), self.pretraining, seed)
         study = train(
-            self.network(images.shape, outputs),
+            model,
             tasks,
             scenario=self.scenario,
             method=method,
@@ -101,47 +112,39 @@ class WatchedReplay(Replay):
 
 
 def experiments(scale: str) -> list[Replayed]:
-    """Each scenario at each buffer size; then weight decay, and pretraining, at 0% and 5%."""
+    """Each scenario at each buffer size; then weight decay, and pretraining."""
     base = Replayed(
         name="",
-        data=Data("uoft-cs/cifar100", 200),
-        network=partial(resnet),
-        schedule=Schedule(25, 200, learning_rate=3e-3, weight_decay=0.05, augment=flip),
+        data=Data("uoft-cs/cifar100", 100, size=16),
+        network=partial(resnet, widths=(16, 32, 48)),
+        schedule=Schedule(15, 50, learning_rate=5e-3, weight_decay=0.05, augment=flip),
         tasks=5,
-        classes=10,
+        classes=5,
     )
     if scale == "smoke":
         data, schedule = Data(DIGITS, 40, 20, size=8, channels=1), Schedule(2, 40, 3e-2)
-        network: Builder = partial(resnet, widths=(4, 12))
-        base = replace(base, data=data, network=network, schedule=schedule, tasks=3, classes=3)
+        network = partial(resnet, widths=(4, 12))
+        base = replace(base, data=data, network=network, schedule=schedule, tasks=3, classes=2)
     if scale == "paper":
-        network = partial(resnet, **RESNET18)
-        schedule = replace(base.schedule, epochs=200, learning_rate=1e-3)
-        data = Data("uoft-cs/cifar100")
-        base = replace(base, data=data, network=network, schedule=schedule, tasks=10)
+        schedule = replace(base.schedule, epochs=200, batch_size=128, learning_rate=1e-3)
+        data, network = Data("uoft-cs/cifar100"), partial(resnet, **RESNET18)
+        base = replace(base, data=data, network=network, schedule=schedule, tasks=10, classes=10)
 
     found = _buffers(base, "")
     for label, decay in (("no decay", 0.0), ("strong decay", 2.0)):
         found.append(replace(base, name=label, schedule=replace(base.schedule, weight_decay=decay)))
-    if scale == "smoke":
-        return found
-    name, size = ("resnet18.a1_in1k", 64) if scale == "cpu" else ("resnet50.a1_in1k", 224)
-    tuning = replace(
-        base.schedule, epochs=base.schedule.epochs // 5, batch_size=64, learning_rate=1e-3
-    )
-    for label, pretrained in (("pretrained", True), ("not pretrained", False)):
-        network = partial(from_timm, name=name, pretrained=pretrained, size=size)
-        tuned = replace(base, network=network, schedule=tuning)
-        found += [replace(tuned, name=f"{label}, {n}%", buffer=n) for n in (0, 5)]
-    if scale == "paper":
-        tiny, birds = (
-            Data("zh-plus/tiny-imagenet", size=64),
-            Data("bentrevett/caltech-ucsd-birds-200-2011", size=224),
-        )
-        found += _buffers(replace(base, data=tiny, classes=20), "Tiny-ImageNet: ")
-        network = partial(from_timm, name=name)
-        found += _buffers(replace(tuned, data=birds, classes=20, network=network), "CUB-200: ")
-    return found
+    if scale != "paper":
+        return [*found, replace(base, name="pretrained, 5%", buffer=5, pretraining=base.schedule)]
+    imagenet = partial(from_timm, name="resnet18.a1_in1k")
+    tuned = replace(base, schedule=replace(base.schedule, epochs=40))
+    tiny = Data("zh-plus/tiny-imagenet", size=64)
+    birds = Data("bentrevett/caltech-ucsd-birds-200-2011", size=224)
+    return [
+        *found,
+        replace(tuned, name="pretrained, 5%", buffer=5, network=partial(imagenet, size=224)),
+        *_buffers(replace(base, data=tiny, classes=20), "Tiny-ImageNet: "),
+        *_buffers(replace(tuned, data=birds, classes=20, network=imagenet), "CUB-200: "),
+    ]
 
 
 def _buffers(base: Replayed, prefix: str) -> list[Replayed]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from case_studies.data import DIGITS, Data, Images
 from case_studies.networks import RESNET18, Adapted, Builder, from_timm, mlp, resnet
+from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
 from cl_interp import record
 from cl_interp.analyses import ntk
@@ -91,8 +92,7 @@ class Forecast(Experiment):
         model: Any = self.network(images.shape, len(images.groups))
         if self.pretraining:
             others = images.task(list(range(len(images.groups))), slice(self.per_class, None))
-            trained = train(model, [others], scenario="class", schedule=self.pretraining, seed=seed)
-            model = trained.checkpoints[0]
+            model = pretrained(model, others, self.pretraining, seed)
         (head,) = find_head(model, images.test.tensors[0][:4])
         model.requires_grad_(self.regime == "full fine-tuning")
         for path, layer in list(model.named_modules()):
@@ -148,10 +148,10 @@ def experiments(scale: str) -> list[Experiment]:
         contests = {"": replace(contests[""], **small)}
     if scale == "paper":
         cifar, mnist = Data("uoft-cs/cifar10"), Data("ylecun/mnist", size=28, channels=1)
-        pretrained = partial(from_timm, name="vit_base_patch16_224", size=224)
+        transformer = partial(from_timm, name="vit_base_patch16_224", size=224)
         schedule = replace(converged, learning_rate=1e-4)
         forecast = replace(
-            forecast, data=cifar, network=pretrained, schedule=schedule, pretraining=None
+            forecast, data=cifar, network=transformer, schedule=schedule, pretraining=None
         )
         deep = partial(resnet, **RESNET18)
         contests = {

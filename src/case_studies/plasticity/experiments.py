@@ -131,16 +131,16 @@ def _geometry(body: nn.Module, inputs: Tensor) -> dict[str, float]:
 
 
 def experiments(scale: str) -> list[Stream]:
-    """Each stream with plain training and with fresh networks, and three with each method."""
+    """Each stream with plain training and with fresh networks, and some with the methods."""
     schedule = Schedule(epochs=25, batch_size=64, weight_decay=0.0, criterion="squared")
     data, network = Data("uoft-cs/cifar100", 200, size=16), partial(mlp, width=64, depth=3)
-    tasks, epochs, wide, deep = (150, 200), 10, 300, 20
+    tasks, epochs, wide, deep = (150, 200, 100), 10, 300, 20
     if scale == "smoke":
         data, schedule = Data(DIGITS, 30, 20, size=8, channels=1), replace(schedule, epochs=2)
-        tasks, epochs, wide, deep = (3, 3), 2, 32, 6
+        tasks, epochs, wide, deep = (3, 3, 3), 2, 32, 6
     if scale == "paper":
         data, network = Data("zh-plus/tiny-imagenet"), partial(convnet)
-        tasks, epochs, schedule = (1000, 5000), 50, replace(schedule, epochs=100)
+        tasks, epochs, schedule = (1000, 5000, 1000), 50, replace(schedule, epochs=100)
 
     def toy(name: str, width: int, rate: float, depth: int = 4) -> Stream:
         built = partial(mlp, width=width, depth=depth, activation=name.split()[1].lower())
@@ -152,19 +152,20 @@ def experiments(scale: str) -> list[Stream]:
     on_images = replace(schedule, epochs=epochs, learning_rate=3e-3)
     # Each rate is the one of 0.001, 0.003, 0.01 and 0.03 at which a fresh network learns best.
     streams = [
-        toy("wide tanh", wide, rate=3e-3),
-        toy("wide ReLU", wide, rate=1e-2),
+        replace(toy("wide tanh", wide, rate=3e-3, depth=3), tasks=tasks[2]),
+        replace(toy("wide ReLU", wide, rate=1e-2, depth=3), tasks=tasks[2]),
         Stream(name="images", data=data, network=network, schedule=on_images, tasks=tasks[1]),
         toy("deep tanh", 10, rate=3e-3, depth=deep),
         toy("narrow ReLU", 10, rate=3e-2),
         toy("narrow tanh", 10, rate=3e-2),
     ]
+    methods = {name: list(METHODS) for name in TREATED} | {"deep tanh": ["FTLE penalty"]}
+    if scale == "cpu":
+        methods["wide tanh"] = ["L2", "G-Mixup"]
     found = []
     for stream in streams:
-        methods = (
-            METHODS if stream.name in TREATED else ["FTLE penalty"] * (stream.name == "deep tanh")
-        )
-        found += [replace(stream, name=f"{stream.name}: {x}", method=METHODS[x]) for x in methods]
+        for x in methods.get(stream.name, ()):
+            found.append(replace(stream, name=f"{stream.name}: {x}", method=METHODS[x]))
         found.append(replace(stream, name=f"{stream.name}: plain"))
         found.append(replace(stream, name=f"{stream.name}: fresh", fresh=True))
     return found
