@@ -1,5 +1,6 @@
 """The conditions under which a model's Jacobian products can be taken."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,7 +9,23 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cl_interp.errors import InputError
 from cl_interp.models.sites import evaluating
+
+# torch has no one exception for a derivative that it lacks.
+_LACKING = re.compile(
+    "derivative for .* is not implemented|forward AD|forward mode AD|setup_context|"
+    "once_differentiable|does not require grad|not have been used in the graph"
+)
+
+
+def not_differentiable(cause: str) -> InputError:
+    """The error for a model whose Jacobian products cannot be taken."""
+    return InputError(
+        "A layer of the model lacks a derivative: FTLE needs second derivatives, and the network's "
+        f"tangent kernel forward-mode ones ({cause}). Write that layer with plain torch "
+        'operations, or leave "ftle" and "ntk" out of `analyses`.'
+    )
 
 
 @contextmanager
@@ -25,4 +42,9 @@ def differentiating(model: object) -> Iterator[None]:
     ):
         # torch's forward mode sets itself up with a function that torch has deprecated.
         warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if not _LACKING.search(str(error)):
+                raise
+            raise not_differentiable(re.split(r"\.\s|\n", str(error))[0].rstrip(".")) from error

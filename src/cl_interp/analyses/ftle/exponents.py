@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import grad
 from torch.nn.functional import normalize
 
-from cl_interp.analyses.differentiation import differentiating
+from cl_interp.analyses.differentiation import differentiating, not_differentiable
 from cl_interp.analyses.samples import require_positive
 from cl_interp.errors import InputError
 
@@ -129,6 +129,8 @@ def _lanczos(jacobian: _Jacobian, tolerance: float, max_steps: int) -> _Top:
         if not new.isfinite().all():
             raise InputError("The model's Jacobian is not finite at some image, so it has no FTLE.")
         projected[:, step - 1, :step] = (overlaps := new @ basis.mT)[:, 0]
+        if step == 1:
+            _require_adjoint(overlaps.sum(), pulled.double().square().sum())
         new = new - overlaps @ basis
         new = new - new @ basis.mT @ basis
         values, vectors = torch.linalg.eigh(projected[:, :step, :step])
@@ -141,3 +143,9 @@ def _lanczos(jacobian: _Jacobian, tolerance: float, max_steps: int) -> _Top:
         new = new * (left > 1e-12 * top)[:, None, None]
         basis = torch.cat([basis, normalize(new, dim=2, eps=1e-300)], dim=1)
     return _Top(top, (weights[:, None] @ basis)[:, 0].to(jacobian.outputs), converged, step)
+
+
+def _require_adjoint(there_and_back: Tensor, there: Tensor) -> None:
+    """`u·J Jᵀu = ‖Jᵀu‖²`, unless torch silently left out a branch with no second derivative."""
+    if (there_and_back - there).abs() > 0.02 * there + _TINY:
+        raise not_differentiable("a custom backward pass cannot itself be differentiated")

@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+
+from cl_interp.analyses.ftle import ftle
+from cl_interp.analyses.ntk import NetworkKernel
+from cl_interp.errors import InputError
+
+
+class Tripled(torch.autograd.Function):
+    """As a fused kernel is written: with a backward pass, and no other derivative."""
+
+    @staticmethod
+    def forward(x):
+        return 3 * x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, gradient):
+        return 3 * gradient
+
+
+class OldStyle(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient.detach()
+
+
+class Net(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.linear, self.layer = nn.Linear(4, 4), layer
+
+    def forward(self, x):
+        return self.layer(self.linear(x))
+
+
+LAYERS = {
+    "custom": Tripled.apply,
+    "old style": OldStyle.apply,
+    "beside a skip connection": lambda x: x + Tripled.apply(x),
+}
+INPUTS = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_ftle_refuses_a_layer_without_a_second_derivative(layer):
+    with pytest.raises(InputError, match="lacks a derivative"):
+        ftle(Net(LAYERS[layer]), INPUTS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_kernel_refuses_a_layer_without_forward_mode(layer):
+    with pytest.raises(InputError, match="lacks a derivative"):
+        NetworkKernel(Net(LAYERS[layer])).coupling(INPUTS, INPUTS)
+
+
+def test_the_models_other_failures_keep_their_own_message():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        ftle(nn.Linear(5, 2), INPUTS)
