@@ -49,9 +49,11 @@ def draft(paths: Sequence[Path], last: Contents, outputs: Sequence[int | None]) 
         "checkpoints = [",
         *(f"    {_text(path.as_posix())}," for path in paths),
         "]",
+        "# expected_accuracy = [0.9, 0.8]  # as logged on each task just learned: checks the model",
         "",
         "[model]",
         *_model(paths[-1], last),
+        '# outputs = "labels"  # if output j is label j, and not the j-th class in `tasks`',
         "",
         "[data]",
         'source = "path/to/data"  # a hub name, a folder of parquet files, or image folders',
@@ -89,7 +91,9 @@ def _model(path: Path, contents: Contents) -> list[str]:
     guess = _vit(_below(contents, "patch_embed.proj.weight")) or _resnet(
         _below(contents, "layer4.0.downsample.0.weight")
     )
-    return [*guess, f"# or: {factory}"] if guess else [factory]
+    if guess:
+        return [*guess, f"# or: {factory}"]
+    return [factory, '# or: timm = "NAME", with args = { ... } as you passed them to create_model']
 
 
 def _below(contents: Contents, landmark: str) -> dict[str, Tensor]:

@@ -158,7 +158,8 @@ def parse(path: Path) -> StudyTable:
         raise InputError("It is not UTF-8 text. Save the study file as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f"It is not valid TOML: {error}. Text needs straight quotes, and paths need /."
+            f"It is not valid TOML: {error}. Text needs straight quotes, and paths need /. Write "
+            "true and false in lower case, and tables as { key = value }."
         ) from error
     except ValidationError as error:
         # A misspelt key is also a missing one; the misspelling is the cause.
@@ -182,4 +183,7 @@ def _explain(fault: Any) -> str:
         return f"In {subject}, {fault['ctx']['error']}."
     if fault["type"] == "missing" and fault["loc"][-1] == key:
         return f"`{key}` is missing{where}. Give {fields[key].description}."
-    return f"`{key}`{where} has {fault['input']!r:.80}. It must be {fields[key].description}."
+    found = f"{fault['input']!r:.80}" + (
+        " as an entry" if isinstance(fault["loc"][-1], int) else ""
+    )
+    return f"`{key}`{where} has {found}. It must be {fields[key].description}."
