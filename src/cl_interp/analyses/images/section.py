@@ -71,11 +71,11 @@ def _bars(scores: pd.DataFrame) -> Figure:
         for knows, colour in {FORECAST: BLUE, HINDSIGHT: ORANGE, OUTCOME: GREY}.items()
         if len(rows := scores[scores.knows == knows])
     ]
-    figure = themed(*bars, x="Area under the ROC curve", barmode="overlay", showlegend=True)
+    figure = themed(*bars, x="AUC", barmode="overlay", showlegend=True)
     figure.update_layout(height=130 + 34 * len(scores), yaxis_autorange="reversed")
     figure.update_xaxes(range=[min(0.4, (scores.auc - 2 * scores.error).min() - 0.02), 1])
     caption = (
-        "How well each measure picks out a task's forgotten images: 0.5 is chance, and whiskers "
+        "The area under the ROC curve for a task's forgotten images: 0.5 is chance, and whiskers "
         "are two standard errors. Only the blue ones are forecasts, known before the next task is "
         "trained; the grey ones are computed from the very margin that decides the outcome."
     )

@@ -78,8 +78,9 @@ def _over_time(accuracy: pd.DataFrame) -> Figure:
         yaxis_rangemode="tozero",
     )
     caption = (
-        "The gap between the lines is forgetting that a new head would undo. The probe chooses "
-        "among the same classes as the network, so it too loses accuracy as rival classes arrive."
+        "Each line is a loss from its own start, and a network that favours its newest classes "
+        "starts above the probe. The probe chooses among the same classes as the network, so it "
+        "too loses accuracy as rival classes arrive."
     )
     return Figure(figure, caption, half=True)
 
@@ -88,7 +89,7 @@ def _sizes(sizes: pd.DataFrame, network: float) -> Figure:
     curve = sizes[sizes.images.isin(["never replayed", "all"])].assign(line="probe")
     axes = ("per_class", "Training images per class"), ("accuracy", "Mean final accuracy")
     figure = lines(curve, *axes, "line", colours=_COLOURS, **_PERCENT)
-    figure.update_xaxes(type="log", dtick=1)
+    figure.update_xaxes(type="log", tickvals=[x * 10**n for n in range(6) for x in (1, 3)])
     figure.add_scatter(
         x=[sizes.per_class.min(), sizes.per_class.max()],
         y=[network, network],
