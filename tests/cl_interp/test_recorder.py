@@ -87,7 +87,7 @@ def test_a_lightning_callback_records(tmp_path):
 def test_a_call_that_failed_can_be_made_again(tmp_path):
     study = pictures.trained()
     recorder = Recorder(tmp_path, study.tasks, scenario="class")
-    with pytest.raises(InputError, match="in no task"):
-        recorder.record(study.checkpoints[0], replayed=[10**6])
+    with pytest.raises(InputError, match="fails on inputs"):
+        recorder.record(torch.nn.Linear(5, 2))
     recorder.record(study.checkpoints[0])
     assert len(recorder.study.checkpoints) == 1

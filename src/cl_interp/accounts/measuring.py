@@ -114,9 +114,13 @@ def _measure(pair: Pair) -> tuple[Findings, Tensor]:
         "faces": face_table(pair, fits[0], shown, trial["latents 0"]),
     }
     if readouts:
+        lengths = fits[0].directions[[0, -1]][:, fits[0].old].flatten(1).norm(dim=1)
+        growth = float(lengths[1] / lengths[0])
         images = image_table(pair, ranked[0], trial)
         tables |= {
-            "accounts": pd.DataFrame([account_row(pair, trial) | {"fvu": quality["fvu"]}]),
+            "accounts": pd.DataFrame(
+                [account_row(pair, trial) | {"fvu": quality["fvu"], "growth": growth}]
+            ),
             "restoration": restoration_table(pair, ranked[0], trial),
             "images": images,
             "confusions": confusion_table(pair, images, trial),

@@ -42,14 +42,13 @@ def fit_crosscoders(samples: Sequence[Sample], seed: int, latents: int | None) -
         if agreement(coders, samples) >= TRUSTED["components"]:
             return coders
     k = samples[0].rank(0.9, 16)
-    rival = _plain(
-        samples[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed, init="rows")
-    )
+    rival = _plain(samples[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed))
     return [*(component_crosscoder(sample, damped=True) for sample in samples), rival]
 
 
 def _plain(sample: Sample, config: Config) -> Crosscoder:
-    config = replace(config, device=str(sample.rows.device))
+    # A start from the principal axes would be the same for every seed.
+    config = replace(config, init="rows", device=str(sample.rows.device))
     return crosscoders.refit(crosscoders.train(sample.rows, config, progress=False), sample.rows)
 
 

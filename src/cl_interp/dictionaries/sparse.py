@@ -27,7 +27,7 @@ class SparseFits:
         self._inputs = [sample.whitened(rank)[:, None] for sample in samples]
         size = max(min(6 * rank, len(samples[0].rows) // 16, MAX_LATENTS), 4)
         self._configs = [
-            Config(latents=size, seed=len(samples) * seed + n, device=str(x.device))
+            Config(latents=size, init="rows", seed=len(samples) * seed + n, device=str(x.device))
             for n, x in enumerate(self._inputs)
         ]
 

@@ -119,7 +119,13 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
         for feature, colour in zip(shown, series_colours(len(shown)), strict=True)
     ]
     figure = themed(
-        *lines, x="checkpoint", y=y, legend_title_text="feature", height=300, showlegend=True
+        *lines,
+        x="checkpoint",
+        y=y,
+        legend_title_text="feature",
+        legend_maxheight=0.3,
+        height=320,
+        showlegend=True,
     )
     return figure.update_xaxes(_WHOLE)
 

@@ -37,7 +37,10 @@ def feature_gallery(
                         "", _overlay(images, maps), note=f"where it is at checkpoint {checkpoint}"
                     )
                 )
-    caption = "The test images on which each feature is largest, stable features first."
+    caption = (
+        "The test images on which each feature is largest, stable features first. R² is how well "
+        "the earlier and the later checkpoint, each alone, predict the feature."
+    )
     if mapped:
         caption += (
             " Yellow marks the positions that lie along the feature's old direction, on one scale "
@@ -47,22 +50,18 @@ def feature_gallery(
 
 
 def _note(feature: Any) -> str:
+    fit = f"(R² {feature.recoverability_before:.2f} → {feature.recoverability:.2f})"
+    information = {
+        "hidden": f"Hidden, not lost {fit}.",
+        "weakened": f"Partly lost {fit}.",
+        "lost": f"Lost {fit}.",
+    }
+    doubt = "" if feature.stability > STABLE else ", too low to trust"
     parts = [
         f"Blame {feature.blame:.2f}." if pd.notna(feature.blame) else "",
-        f"Stability {feature.stability:.2f}"
-        + ("." if feature.stability > STABLE else ": another fit does not find it."),
+        f"Stability {feature.stability:.2f}{doubt}.",
         f"Turned {feature.drift_angle:.0f}°." if pd.notna(feature.drift_angle) else "",
-        {
-            "hidden": (
-                "Hidden, not lost: the later checkpoint still predicts it (R² "
-                f"{feature.recoverability:.2f})."
-            ),
-            "weakened": (
-                f"Partly lost: R² fell from {feature.recoverability_before:.2f} to "
-                f"{feature.recoverability:.2f}."
-            ),
-            "lost": "Lost: the later checkpoint no longer predicts it.",
-        }.get(feature.information, ""),
+        information.get(feature.information, ""),
     ]
     return " ".join(filter(None, parts))
 

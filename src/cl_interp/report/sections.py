@@ -45,6 +45,7 @@ def _finding(context: Context, main: pd.DataFrame) -> Section:
         )
         return Section("Finding", f"{reason}, so there is no account of lost accuracy.")
     worst, *others = main.sort_values("lost", ascending=False, kind="stable").to_dict("records")
+    rest = [f"The other {len(others) - 4} lost less."] * (len(others) > 4)
     others = sorted(others[:4], key=lambda account: account["task"])
     several = main.task.duplicated().any()
     causes = main.set_index(
@@ -56,7 +57,7 @@ def _finding(context: Context, main: pd.DataFrame) -> Section:
         "gave accuracy back. Ranges in the text span 95% of resampled test sets under two "
         "independent dictionaries.",
     )
-    blocks = [" ".join(sentences.cautions(worst)), *map(sentences.headline, others)]
+    blocks = [" ".join(sentences.cautions(worst)), *map(sentences.headline, others), *rest]
     return Section("Finding", sentences.headline(worst), [*filter(None, blocks), figure])
 
 

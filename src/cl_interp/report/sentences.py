@@ -16,6 +16,10 @@ PHRASES = {
     "unexplained": "changes that the dictionary does not explain",
     "features": "features fading or turning (the two cannot be told apart)",
 }
+GROWN = {
+    "fading": "features changing in strength, though most grew",
+    "features": "features turning or changing in strength (the two cannot be told apart)",
+}
 
 
 def points(share: float) -> str:
@@ -35,14 +39,17 @@ def headline(account: Mapping[str, Any]) -> str:
     if not (main := main_causes(account)):
         return f"{task} fell {change}; no single cause stands out from the noise{ending}"
 
+    # Growing by unequal factors upsets a readout just as fading does.
+    phrases = PHRASES | (GROWN if account["growth"] > 1.1 else {})
+
     def clause(cause: str) -> str:
         low, high = points(account[f"{cause}_low"]), points(account[f"{cause}_high"])
         amount = points(account[cause])
         if cause != main[0]:
-            return f"{amount} ({low} to {high}) are {PHRASES[cause]}"
+            return f"{amount} ({low} to {high}) are {phrases[cause]}"
         if account[cause] > lost + 0.005:
-            return f"{PHRASES[cause]} cost even more, {amount} points ({low} to {high})"
-        return f"{amount} of those points ({low} to {high}) are {PHRASES[cause]}"
+            return f"{phrases[cause]} cost even more, {amount} points ({low} to {high})"
+        return f"{amount} of those points ({low} to {high}) are {phrases[cause]}"
 
     return f"{task} fell {change}; {', '.join(map(clause, main))}{ending}"
 

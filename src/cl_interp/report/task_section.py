@@ -53,6 +53,10 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
         f"most variance reach {scores['variance']:.0%}, and {count} random ones "
         f"{scores['random']:.0%}."
     )
+    if scores["blame"] < max(scores["variance"], scores["random"]) - 0.01:
+        said += (
+            " So blame fails its causal test here: it ranks margins, not what restores accuracy."
+        )
     return [
         Figure(
             figures.waterfall(account),

@@ -124,7 +124,9 @@ def test_recovery_agrees_with_scikit_learn():
     predicted = LinearRegression().fit(h[:2000], z[:2000]).predict(h[2000:])
     found = recovery(h[:2000], z[:2000], h[2000:], z[2000:])
     np.testing.assert_allclose(
-        found.recoverability, r2_score(z[2000:], predicted, multioutput="raw_values"), atol=0.01
+        found.recoverability,
+        r2_score(z[2000:].numpy(), predicted, multioutput="raw_values"),
+        atol=0.01,
     )
     tied = h[:, :2].round()
     np.testing.assert_allclose(

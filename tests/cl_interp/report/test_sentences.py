@@ -7,7 +7,7 @@ from cl_interp.report.sentences import headline
 from cl_interp.report.summary import average_forgetting
 
 
-def account(noise=0.02, aligned=0.5, **causes):
+def account(noise=0.02, aligned=0.5, growth=1, **causes):
     values = dict.fromkeys(CAUSES, 0.0) | causes
     values |= {
         "lost": sum(causes.values()),
@@ -24,7 +24,7 @@ def account(noise=0.02, aligned=0.5, **causes):
         "accuracy_after": 0.89 - values["lost"],
         "accuracy_aligned": aligned,
     }
-    return {"task": 0, "accuracy_batchnorm": math.nan} | values | ends | scores
+    return {"task": 0, "growth": growth, "accuracy_batchnorm": math.nan} | values | ends | scores
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,7 @@ def account(noise=0.02, aligned=0.5, **causes):
             "39 of those points (37 to 41) are features fading or turning (the two cannot",
         ),
         (account(rotation=0.35, aligned=0.85), "the layer largely turned as a whole"),
+        (account(fading=0.3, growth=3), "changing in strength, though most grew"),
         (account(rotation=0.01), "no forgetting beyond the noise"),
         (account(fading=-0.1), "rose from 89% to 99%"),
         (account(shift=0.015, readout=0.015), "no single cause stands out"),
