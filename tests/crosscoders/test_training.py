@@ -251,3 +251,9 @@ def test_a_start_that_does_not_fit_is_refused():
         train(X, SMALL, start=start)
     with pytest.raises(DataError, match="Expected activations"):
         train(X[:, :1], start=start)
+
+
+def test_an_odd_number_of_latents_trains_on_batches_of_any_size():
+    x = torch.randn(3000, 1, 6, generator=torch.Generator().manual_seed(0)) @ torch.randn(6, 40)
+    coder = crosscoders.train(x, crosscoders.Config(latents=281, k=8, steps=50, device="cpu"))
+    assert crosscoders.evaluate(coder, x).fvu < 0.5

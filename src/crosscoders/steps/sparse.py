@@ -29,7 +29,9 @@ class SparseStep(DenseStep):
         """The gradients on `x`, with λ = `penalty`."""
         weight, x = row_weights(x), x.to(self.dtype)
         rows, latents = len(x), len(self.encoder)
-        pre = self.preactivations(x, out=self.pre.resize_(rows, latents))
+        if len(self.pre) < rows:
+            self.pre = self.pre.new_empty(rows, latents)
+        pre = self.preactivations(x, out=self.pre[:rows])
         pools = pre if self.recipe.kind == "topk" else pre.view(1, -1)
         active = top_positive(pools, self.recipe.k * rows // len(pools))
         row = active // latents
