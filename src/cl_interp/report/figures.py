@@ -123,7 +123,6 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
         x="checkpoint",
         y=y,
         legend_title_text="feature",
-        legend_maxheight=0.3,
         height=320,
         showlegend=True,
     )

@@ -89,8 +89,8 @@ class Study:
                 raise InputError(f"Task {task} needs training and test sets, indexable, not empty.")
         _ = self.compared, self.layout
         if self.replayed:
-            known = {row for examples in self._examples["train"] for row in examples.ids.tolist()}
-            if unknown := {row for rows in self.replayed for row in rows} - known:
+            ids = {row for examples in self._examples["train"] for row in examples.ids.tolist()}
+            if unknown := {row for rows in self.replayed for row in rows} - ids:
                 raise InputError(
                     f"The replayed row {min(unknown)} is in no task. Ids are the indices of "
                     "subsets of one data set, or else count through the tasks' training sets."
