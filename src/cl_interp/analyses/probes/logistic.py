@@ -24,7 +24,7 @@ def fit_probe(
     outputs: int | None = None,
     *,
     c: float = 100.0,
-    tolerance: float = 1e-5,
+    tolerance: float = 3e-6,
 ) -> Head:
     """Minimise the objective of scikit-learn's `LogisticRegression(C=c)`, until a step promises
     less than `tolerance` of it. The head has `outputs` rows, by default up to the last target."""
