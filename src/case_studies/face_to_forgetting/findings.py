@@ -124,7 +124,7 @@ def sections(results: Results) -> list[Section]:
         ),
         Section(
             "Layers and depth",
-            "At an inner site, `readout` holds all that the later layers do.",
+            "At an inner site, the readout holds all that the later layers do.",
             [
                 Figure(stacked_causes(by_layer, "site"), "The first task's account by site.", True),
                 Figure(
