@@ -9,6 +9,7 @@ from torch import nn
 
 import cl_interp
 from cl_interp import InputError, Study, Task
+from cl_interp.devices import default_device
 from tests.cl_interp import pictures, planted
 
 UNEVEN = ((9, 1, 4, 0, 7, 3), (2, 8), (6, 5))
@@ -31,7 +32,8 @@ def test_the_accuracy_matrix_is_a_plain_loops(scenario, classes, tmp_path):
             )
             columns = [0, 1] if scenario == "domain" else [learned.index(x) for x in among]
             inputs, labels = study.tasks[j].test.tensors
-            predicted = torch.tensor(among)[model.eval()(inputs)[:, columns].argmax(1)]
+            logits = copy.deepcopy(model).eval().to(default_device())(inputs.to(default_device()))
+            predicted = torch.tensor(among)[logits.cpu()[:, columns].argmax(1)]
             expected[i][j] = (predicted == labels).sum().item() / len(labels)
     assert cl_interp.record(study, tmp_path).accuracy() == expected
 
