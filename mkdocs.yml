@@ -25,6 +25,12 @@ nav:
       - training.md
   - Findings:
       - toy-models.md
+      - case-studies/README.md
+      - case-studies/causes.md
+      - case-studies/face-to-forgetting.md
+      - case-studies/heads-collapse.md
+      - case-studies/low-rank.md
+      - case-studies/plasticity.md
   - Reference:
       - methods.md
       - formats.md

@@ -45,12 +45,11 @@ def measure(context: Context, team: Team) -> Findings:
     """The tables of all pairs. Each begins with `PAIR_COLUMNS`."""
     everything = pairs(context)
     for pair in progress(team.share(everything), "Measuring features", "pairs"):
-        if not all(key in context.shards for key in _keys(pair)):
+        if absent := [key for key in _keys(pair) if key not in context.shards]:
             findings, latents = _measure(pair)
-            for key, shard in zip(
-                _keys(pair), (findings.to_shard(), Shard({"latents": latents})), strict=True
-            ):
-                context.shards.write(key, shard)
+            made = findings.to_shard(), Shard({"latents": latents})
+            for key in absent:
+                context.shards.write(key, made[_keys(pair).index(key)])
         reestimated_accuracy(pair)
     team.wait()
     parts: dict[str, list[pd.DataFrame]] = {name: [] for name in TABLES}
