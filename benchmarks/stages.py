@@ -97,7 +97,8 @@ def prepare(case: Case, data: str, out: Path) -> Path:
 
 def watched(work: Callable[[], Any], child: bool = False) -> tuple[Any, dict[str, float]]:
     """The result of some work, its seconds, and the peak memory of this process or its child."""
-    peak, done, process = 0, threading.Event(), psutil.Process()
+    done, process = threading.Event(), psutil.Process()
+    peak = 0 if child else process.memory_info().rss
 
     def watch() -> None:
         nonlocal peak

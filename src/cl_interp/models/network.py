@@ -18,8 +18,9 @@ from cl_interp.models.vit_names import BY_HEAD
 
 MAX_WIDTH = 8192
 """The widest site that is studied: several steps take its square in memory and its cube in time."""
-_BATCH_BYTES = {"cpu": 2**23, "cuda": 2**28}
-"""The largest activation of a batch: one that stays in a CPU's cache, or that fills a GPU."""
+_BATCH_BYTES = {"cpu": (2**23, 2**25), "cuda": (2**28, 2**28)}
+"""The least and most bytes in a batch's largest activation. Small ones stay in a CPU's cache, but
+a batch must be large enough to repay reading the weights."""
 
 
 class _Reached(Exception):
@@ -134,7 +135,9 @@ class Network:
     def batch_size(self) -> int:
         """How many images to run at once."""
         widest = max(shape.numel() for shape in self.shapes.values()) // len(self.probe)
-        return max(4, min(_BATCH_BYTES[self.device.type] // (4 * max(widest, 1)), 2048))
+        least, most = _BATCH_BYTES[self.device.type]
+        budget = min(max(sum(weight.nbytes for weight in self.model.parameters()), least), most)
+        return max(4, min(budget // (4 * max(widest, 1)), 2048))
 
     @torch.no_grad()
     def readout(self, site: str) -> Readout | None:
