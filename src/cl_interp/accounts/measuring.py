@@ -1,5 +1,6 @@
 """Measuring every pair, and keeping the results in the store."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,18 +44,18 @@ TABLES = ("features", "dictionaries", "accounts", "restoration", "images", "conf
 
 def measure(context: Context, team: Team) -> Findings:
     """The tables of all pairs. Each begins with `PAIR_COLUMNS`."""
-    everything = pairs(context)
+    everything, shards = pairs(context), context.shards
     for pair in progress(team.share(everything), "Measuring features", "pairs"):
-        if absent := [key for key in _keys(pair) if key not in context.shards]:
+        tables_key, latents_key = _keys(pair)
+        if tables_key not in shards or latents_key not in shards:
             findings, latents = _measure(pair)
-            made = findings.to_shard(), Shard({"latents": latents})
-            for key in absent:
-                context.shards.write(key, made[_keys(pair).index(key)])
+            shards.cached(tables_key, findings.to_shard)
+            shards.cached(latents_key, partial(Shard, {"latents": latents}))
         reestimated_accuracy(pair)
     team.wait()
     parts: dict[str, list[pd.DataFrame]] = {name: [] for name in TABLES}
     for pair in everything:
-        tables = Findings.from_shard(context.shards.read(_keys(pair)[0])).tables
+        tables = Findings.from_shard(shards.read(_keys(pair)[0])).tables
         if "accounts" in tables:
             tables["accounts"]["accuracy_batchnorm"] = reestimated_accuracy(pair)
         identity = dict(zip(PAIR_COLUMNS, (pair.task, pair.site, *pair.ends), strict=True))

@@ -66,10 +66,10 @@ class Folder:
         (self._claims / name / key_of(data)).touch()
         write_file(path, data)
 
-    def publish(self, files: Mapping[str, bytes | str], group: str = "results") -> None:
+    def publish(self, files: Mapping[str, bytes | str]) -> None:
         """Write a set of files, and remove those of the last such set that it lacks."""
         self.require_free(files)
-        listing = self._claims.with_name(group)
+        listing = self._claims.with_name("results")
         former = listing.read_text("utf-8").splitlines() if listing.exists() else []
         for name, content in files.items():
             self.write(name, content)

@@ -107,9 +107,8 @@ def _look(network: Network, sources: Sources, shards: Shards, task: int, asked: 
         expanded = (depth_sites(network) if s == DEPTH else [s] for s in sources.study.sites)
         studied = list(dict.fromkeys(site for sites in expanded for site in sites))
         sites = {}
-        for site, h in network.run(network.probe, [*dict.fromkeys([*studied, FEATURES])])[
-            1
-        ].items():
+        _, activations = network.run(network.probe, [*dict.fromkeys([*studied, FEATURES])])
+        for site, h in activations.items():
             require_finite(h, f"the site {site!r}")
             sites[site] = {
                 "positions": h.shape[1],
