@@ -1,4 +1,4 @@
-"""Two small networks for 32-pixel images."""
+"""Networks for 32-pixel images."""
 
 import timm
 from timm.models.resnet import BasicBlock, downsample_conv
@@ -39,7 +39,19 @@ class ResNet(nn.Module):
         return self.fc(maps.mean((2, 3)))
 
 
-def resnet18(classes: int = 10, pretrained: bool = False) -> nn.Module:
-    """timm's ResNet-18, on images enlarged to 128 pixels."""
+def convnext(classes: int = 10) -> nn.Module:
+    """One block in each of four narrow stages."""
+    return timm.create_model(
+        "convnext_atto",
+        depths=(1, 1, 1, 1),
+        dims=(24, 48, 64, 96),
+        kernel_sizes=3,
+        ls_init_value=1.0,
+        num_classes=classes,
+    )
+
+
+def resnet18(classes: int = 10, size: int = 128, pretrained: bool = False) -> nn.Module:
+    """timm's ResNet-18, on images enlarged to `size` pixels."""
     net = timm.create_model("resnet18.a1_in1k", pretrained=pretrained, num_classes=classes)
-    return nn.Sequential(nn.Upsample(128, mode="bilinear"), net)
+    return nn.Sequential(nn.Upsample(size, mode="bilinear"), net)

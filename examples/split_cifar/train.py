@@ -1,4 +1,4 @@
-"""Train a network on five tasks of CIFAR, and leave checkpoints and a study file.
+"""Train a network on CIFAR, task by task, and leave checkpoints and a study file.
 
 python examples/split_cifar/train.py vit --out out/vit
 cl-interp run out/vit/study.toml --out out/vit
@@ -7,7 +7,7 @@ cl-interp run out/vit/study.toml --out out/vit
 import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import nets
@@ -15,26 +15,35 @@ import numpy as np
 import tomli_w
 import torch
 import typer
-from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from cl_interp import Task
-from cl_interp.training import Replay, Schedule, train
+from cl_interp.training import Replay, Schedule, flip, train
 
 MEAN, STD = [0.4914, 0.4822, 0.4465], [0.247, 0.243, 0.261]
-RUNS: dict[str, tuple[str, dict[str, Any], str, float]] = {
-    # The factory in nets.py, its arguments, the scenario, and the learning rate.
-    "vit": ("vit", {"classes": 10}, "task", 1e-3),
-    "resnet": ("ResNet", {"classes": 10}, "class", 3e-3),
-    "resnet-100": ("ResNet", {"classes": 100, "width": 128}, "class", 3e-3),
-    "pretrained": ("resnet18", {"classes": 10}, "task", 1e-3),
+
+
+class Run(NamedTuple):
+    """A factory in nets.py with its arguments, and how it is trained."""
+
+    factory: str
+    args: dict[str, Any]
+    scenario: str
+    tasks: int
+    rate: float
+    epochs: int = 5
+
+
+RUNS = {
+    "vit": Run("vit", {"classes": 10}, "task", 5, 1e-3),
+    "resnet": Run("ResNet", {"classes": 10}, "class", 5, 3e-3),
+    "pretrained": Run("resnet18", {"classes": 10, "size": 128}, "task", 5, 1e-3),
+    "resnet-100": Run("ResNet", {"classes": 100, "width": 128}, "class", 5, 3e-3),
+    "convnext-100": Run("convnext", {"classes": 100}, "class", 10, 2e-3),
+    "vit-100": Run("vit", {"classes": 100}, "class", 10, 1e-3),
+    "resnet-100-task": Run("ResNet", {"classes": 100, "width": 96}, "task", 10, 3e-3),
+    "pretrained-50": Run("resnet18", {"classes": 50, "size": 64}, "class", 5, 1e-3, epochs=2),
 }
-
-
-def flip(images: Tensor) -> Tensor:
-    """Mirror half of the images."""
-    mirrored = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
-    return torch.where(mirrored, images.flip(3), images)
 
 
 def tensors(split: datasets.Dataset, label: str) -> TensorDataset:
@@ -45,12 +54,12 @@ def tensors(split: datasets.Dataset, label: str) -> TensorDataset:
 
 
 def main(name: str, out: Path = typer.Option(), data: str | None = None) -> None:  # noqa: B008
-    """NAME is vit, resnet, resnet-100 or pretrained. DATA is a hub name or a folder."""
-    factory, args, scenario, rate = RUNS[name]
-    count = args["classes"]
-    source, label = data or f"uoft-cs/cifar{count}", "label" if count == 10 else "fine_label"
+    """NAME is a key of RUNS. DATA is a hub name or a folder."""
+    factory, args, scenario, count, rate, epochs = RUNS[name]
+    hub, label = ("cifar10", "label") if args["classes"] == 10 else ("cifar100", "fine_label")
+    source = data or f"uoft-cs/{hub}"
     splits = [tensors(datasets.load_dataset(source, split=x), label) for x in ("train", "test")]
-    classes = torch.arange(count).view(5, -1)
+    classes = torch.arange(args["classes"]).view(count, -1)
     tasks = [
         Task(
             *(Subset(x, torch.isin(x.tensors[1], own).nonzero()[:, 0].tolist()) for x in splits),
@@ -59,13 +68,14 @@ def main(name: str, out: Path = typer.Option(), data: str | None = None) -> None
         for own in classes
     ]
     torch.manual_seed(0)
-    model = getattr(nets, factory)(**args, **({"pretrained": True} if name == "pretrained" else {}))
+    start = {"pretrained": True} if factory == "resnet18" else {}
+    model = getattr(nets, factory)(**args, **start)
     trained = train(
         model,
         tasks,
         scenario=scenario,
         method=Replay(40) if scenario == "class" else None,
-        schedule=Schedule(learning_rate=rate, augment=flip),
+        schedule=Schedule(epochs, learning_rate=rate, augment=flip),
         out=out / "checkpoints",
     )
     where = str(Path(source).resolve()) if Path(source).exists() else source

@@ -7,15 +7,11 @@ from typing import Annotated
 
 import typer
 
-from cl_interp.cli import exits_cleanly
+from cl_interp.cli import command_line, exits_cleanly
 
-app = typer.Typer(
-    help="Test a paper's claims. Each command writes report.html and summary.json, and resumes. "
-    "Under torchrun the processes share the jobs.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
+app = command_line(
+    "Test a paper's claims. Each command writes report.html and summary.json, and resumes. "
+    "Under torchrun the processes share the jobs."
 )
 COMMANDS = {
     "face_to_forgetting": "Do forgotten features fade, overlap or turn? (arXiv 2601.22012)",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
@@ -86,11 +86,6 @@ def load(data: Data) -> Images:
     )
     train, test = (TensorDataset((x - mean) / std, y) for x, y in splits)
     return Images(train, test, groups)
-
-
-def flip(images: Float[Tensor, "image colour y x"]) -> Float[Tensor, "image colour y x"]:
-    """Mirror half of the images."""
-    return images.where(torch.rand_like(images[:, :1, :1, :1]) < 0.5, images.flip(3))
 
 
 def _first(labels: Int[np.ndarray, " row"], count: int | None) -> Int[np.ndarray, " kept"]:

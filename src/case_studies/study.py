@@ -10,8 +10,8 @@ import pandas as pd
 
 from case_studies.claims import RULE, Claim, Interval, claims_table
 from case_studies.sweep import Experiment, Results, collect, run_jobs
-from cl_interp.devices import Team
-from cl_interp.errors import InputError, suggest
+from cl_interp import Team
+from cl_interp.errors import require_one_of
 from cl_interp.report.page import Section, Table, notebook_frame, page, strict_json
 from cl_interp.store.folder import Folder
 
@@ -87,8 +87,7 @@ class CaseStudy:
 
 
 def _seeds(scale: str, seeds: int | None) -> int:
-    if scale not in SEEDS:
-        raise InputError(f"Unknown scale {scale!r}. {suggest(scale, SEEDS)}")
+    require_one_of("scale", scale, SEEDS)
     return SEEDS[scale] if seeds is None else seeds
 
 

@@ -12,13 +12,19 @@ import typer
 
 from cl_interp.errors import InputError
 
-app = typer.Typer(
-    help="Find which features a continually trained network forgot, and how.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+
+def command_line(description: str) -> typer.Typer:
+    """A program with plain help and plain errors."""
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+app = command_line("Find which features a continually trained network forgot, and how.")
 StudyPath = Annotated[
     Path, typer.Argument(help="A study file, or a folder that holds a recorded study.")
 ]

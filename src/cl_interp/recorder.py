@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from cl_interp.checkpoints.checkpoint import LiveCheckpoint
+from cl_interp.checkpoints.checkpoint import copied
 from cl_interp.checkpoints.saved import fit_weights
 from cl_interp.data.randomness import random_state_kept
 from cl_interp.devices import Team
@@ -122,6 +122,6 @@ def _file(task: int) -> str:
 
 
 def _snapshot(model: nn.Module) -> nn.Module:
-    copy = LiveCheckpoint(model, "The model").load(lambda _: 0.0).model
+    copy = copied(model)
     copy.zero_grad()
     return copy.cpu()

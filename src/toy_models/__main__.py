@@ -6,14 +6,10 @@ from typing import Annotated
 
 import typer
 
-from cl_interp.cli import exits_cleanly
+from cl_interp.cli import command_line, exits_cleanly
 
-app = typer.Typer(
-    help="Models small enough to solve. Each command writes report.html and summary.json.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
+app = command_line(
+    "Models small enough to solve. Each command writes report.html and summary.json."
 )
 COMMANDS = {
     "scenarios": "The best and worst cases, and each mechanism of forgetting alone.",

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cl_interp.errors import InputError
+from cl_interp.errors import InputError, require_one_of
 from toy_models.reader import Reader, cross_entropy, expected_loss, squared_loss
 from toy_models.tasks import Task, sample, seeded
 
@@ -36,8 +36,7 @@ class Training:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.loss not in LOSSES:
-            raise InputError(f"Unknown `loss` {self.loss!r}. Choose from {LOSSES}.")
+        require_one_of("loss", self.loss, LOSSES)
         if min(self.steps, self.rate, self.examples) <= 0:
             raise InputError("`steps`, `rate` and `examples` must be above 0.")
 

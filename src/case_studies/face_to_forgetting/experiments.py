@@ -7,14 +7,13 @@ from statistics import fmean
 
 import pandas as pd
 
-from case_studies.data import DIGITS, Data, Images, flip
+from case_studies.data import DIGITS, Data, Images
 from case_studies.networks import RESNET18, Builder, from_timm, resnet, vit
 from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
-from cl_interp import run
-from cl_interp.devices import Team
+from cl_interp import Team, run
 from cl_interp.features.account import CAUSES
-from cl_interp.training import Method, Schedule, train
+from cl_interp.training import Method, Schedule, flip, train
 
 BLAMED = 10
 

@@ -8,14 +8,13 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from case_studies.data import DIGITS, Data, Images, flip
+from case_studies.data import DIGITS, Data, Images
 from case_studies.networks import RESNET18, Builder, from_timm, resnet
 from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
-from cl_interp import record
+from cl_interp import Team, record
 from cl_interp.analyses import collapse, probes
-from cl_interp.devices import Team
-from cl_interp.training import Learner, Replay, Schedule, train
+from cl_interp.training import Learner, Replay, Schedule, flip, train
 
 BUFFERS = (0, 1, 5, 10, 100)
 SCENARIOS = ("class", "domain", "task")

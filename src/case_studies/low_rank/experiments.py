@@ -13,10 +13,9 @@ from case_studies.data import DIGITS, Data, Images
 from case_studies.networks import RESNET18, Adapted, Builder, from_timm, mlp, resnet
 from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
-from cl_interp import record
+from cl_interp import Team, record
 from cl_interp.analyses import ntk
 from cl_interp.analyses.moments import effective_rank
-from cl_interp.devices import Team
 from cl_interp.models.heads import find_head
 from cl_interp.training import (
     EWC,

@@ -12,16 +12,6 @@ from cl_interp.accounts.ranking import Ranking
 from cl_interp.accounts.trial import edits
 from cl_interp.dictionaries.pair import Pair
 from cl_interp.features.account import CAUSES, causes, intervals
-from cl_interp.features.blame import margin
-
-
-def outcomes(pair: Pair, checkpoint: int, among: int) -> Tensor:
-    """Which test images a checkpoint gets right, choosing among the classes of `among`."""
-    context = pair.context
-    predicted = context.layout.predict(
-        context.logits(checkpoint, pair.task, "test"), pair.task, among
-    )
-    return predicted == context.rows(pair.task, "test").targets
 
 
 def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -30,8 +20,10 @@ def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
     The split between fading and rotation depends on the kind of dictionary, so their spread and
     intervals also cover the rival's.
     """
-    a, b = pair.ends
-    before, after, among_old = (outcomes(pair, *x) for x in ((a, a), (b, b), (b, a)))
+    context, task = pair.context, pair.task
+    before, after = (context.right(s, task) for s in pair.ends)
+    picked = context.layout.predict(context.logits(pair.after, task, "test"), task, pair.before)
+    among_old = picked == context.rows(task, "test").targets
     fits = [x for name, x in trial.items() if name.startswith("mixtures")]
     shares = torch.stack([causes(_anchored(x, before, among_old), after) for x in fits])
     values = dict(zip(CAUSES, shares.unbind(2), strict=True))
@@ -76,7 +68,7 @@ def restoration_table(pair: Pair, ranking: Ranking, trial: Mapping[str, Tensor])
         (e.kind, e.order, e.count, x) for e, x in zip(edits(pair, ranking), scores, strict=True)
     ]
     for kind, s in (("restore", pair.after), ("damage", pair.before)):
-        untouched = float(outcomes(pair, s, s).double().mean())
+        untouched = float(pair.context.right(s, pair.task).double().mean())
         rows += [(kind, order, 0, untouched) for order in ("blame", "variance", "random")]
     table = pd.DataFrame(rows, columns=["edit", "order", "features", "accuracy"])
     return table.groupby(["edit", "order", "features"], as_index=False).mean()
@@ -87,9 +79,8 @@ def image_table(pair: Pair, ranking: Ranking, trial: Mapping[str, Tensor]) -> pd
     context, rows = pair.context, pair.context.rows(pair.task, "test")
     table: dict[str, Any] = {"id": rows.ids, "label": rows.labels}
     for name, s in zip(("before", "after"), pair.ends, strict=True):
-        logits, choices = context.logits(s, pair.task, "test"), context.layout.choices(pair.task, s)
-        table[f"right_{name}"] = outcomes(pair, s, s)
-        table[f"margin_{name}"] = margin(logits, rows.targets, choices)
+        table[f"right_{name}"] = context.right(s, pair.task)
+        table[f"margin_{name}"] = context.margins(s, pair.task)
     table["predicted_after"] = context.predictions(pair.after, pair.task)
     # A first column of zeros stands for "no feature", which shows as -1.
     worst = torch.nn.functional.pad(trial["blame"], (1, 0)).max(1)

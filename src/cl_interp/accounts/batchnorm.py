@@ -6,6 +6,7 @@ import math
 import torch
 from torch import nn
 
+from cl_interp.data.sampling import shuffled
 from cl_interp.dictionaries.pair import Pair
 from cl_interp.keys import key_of
 from cl_interp.models.network import Network
@@ -45,8 +46,7 @@ def _measure(pair: Pair) -> float:
     for norm in _norms(model):
         norm.reset_running_stats()
         norm.train().momentum = None  # an even mean over batches
-    random = torch.Generator().manual_seed(context.seed)
-    images = torch.randperm(len(context.rows(task, "train")), generator=random)[:IMAGES]
+    images = shuffled(len(context.rows(task, "train")), context.seed)[:IMAGES]
     for rows in images.tensor_split(math.ceil(len(images) / BATCH)):
         model(network.placed(context.inputs(task, "train", rows.tolist())))
     model.eval()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cl_interp.accounts.ranking import Ranking
+from cl_interp.data.sampling import shuffled
 from cl_interp.dictionaries.dictionary import Dictionary
 from cl_interp.dictionaries.pair import Pair
 from cl_interp.features import geometry
@@ -111,7 +112,7 @@ def recovery_table(
         for split in ("train", "test")
     )
     known, wanted = encode(train), encode(test)
-    order = torch.randperm(len(known), generator=torch.Generator().manual_seed(pair.context.seed))
+    order = shuffled(len(known), pair.context.seed)
     scores = {
         "_before": recovery(train[:, 0], known, test[:, 0], wanted),
         "": recovery(train[:, 1], known, test[:, 1], wanted),

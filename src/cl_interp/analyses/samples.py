@@ -4,13 +4,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from cl_interp.errors import InputError
+from cl_interp.data.sampling import shuffled
 from cl_interp.store.context import Context
-
-
-def shuffled(count: int, seed: int) -> Int[Tensor, " row"]:
-    """The numbers below `count` in a random order."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
 def sampled_test_rows(context: Context, task: int, count: int) -> Int[Tensor, " row"]:
@@ -43,10 +38,3 @@ def control(context: Context, checkpoint: int, task: int) -> Bool[Tensor, " imag
 def never_replayed(context: Context, checkpoint: int, task: int) -> Bool[Tensor, " image"]:
     """A task's training rows that no checkpoint up to this one replayed."""
     return ~torch.stack([context.replayed(i, task) for i in range(task, checkpoint + 1)]).any(0)
-
-
-def require_positive(**settings: int | float | None) -> None:
-    """Refuse a setting that is zero, negative or NaN."""
-    for name, value in settings.items():
-        if value is not None and not value > 0:
-            raise InputError(f"`{name}` is {value}; it must be above zero.")

@@ -43,16 +43,21 @@ class LiveCheckpoint(Checkpoint):
         model = self.source if isinstance(self.source, nn.Module) else self.source()
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.name} gave a {type(model).__name__}, not a torch.nn.Module.")
-        model = unwrapped(model)
-        # Outputs that a model keeps as attributes cannot be copied while they hold a graph.
-        kept = (value for module in model.modules() for value in vars(module).values())
-        memo = {id(t): t.detach() for t in kept if getattr(t, "grad_fn", None) is not None}
-        try:
-            return Loaded(copy.deepcopy(model, memo))
-        except (TypeError, RuntimeError) as error:
-            raise InputError(
-                f"{self.name} cannot be copied ({error}). Pass only the network inside it."
-            ) from error
+        return Loaded(copied(model, self.name))
+
+
+def copied(model: nn.Module, name: str = "The model") -> nn.Module:
+    """A copy of the model, without its wrappers."""
+    model = unwrapped(model)
+    # Outputs that a model keeps as attributes cannot be copied while they hold a graph.
+    kept = (value for module in model.modules() for value in vars(module).values())
+    memo = {id(t): t.detach() for t in kept if getattr(t, "grad_fn", None) is not None}
+    try:
+        return copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{name} cannot be copied ({error}). Pass only the network inside it."
+        ) from error
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

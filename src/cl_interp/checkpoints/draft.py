@@ -15,7 +15,7 @@ from torch import Tensor
 from cl_interp.checkpoints.contents import Contents
 from cl_interp.checkpoints.heads import SavedHead, saved_heads
 from cl_interp.checkpoints.hugging_face import model_of
-from cl_interp.checkpoints.names import count_prefixes, sounds_like_copy
+from cl_interp.checkpoints.names import count_prefixes, sounds_like_copy, under
 
 _RESNETS = {
     (2, 2, 2, 2, False): "resnet18",
@@ -102,7 +102,7 @@ def _below(contents: Contents, landmark: str) -> dict[str, Tensor]:
     if not prefixes:
         return {}
     start = min(prefixes, key=lambda prefix: (sounds_like_copy(prefix), len(prefix)))
-    return {n[len(start) :]: x for n, x in contents.tensors.items() if n.startswith(start)}
+    return under(contents.tensors, start)
 
 
 def _vit(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -4,9 +4,8 @@ A *reading* of the file is a prefix under which the model's names are found, and
 reading that fills the whole model is scored on the newest task, and the best is kept.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -23,6 +22,7 @@ from cl_interp.checkpoints.names import (
     sounds_like_copy,
     splits,
     summarise,
+    under,
     without_wrappers,
 )
 from cl_interp.errors import InputError, suggest
@@ -145,7 +145,7 @@ def _prefixes(model: nn.Module, contents: Contents, named: str | None) -> list[s
 
 def _readings(model: nn.Module, contents: Contents, prefix: str) -> Iterator[_Reading]:
     """The file as named, and with each other head that could be the live one."""
-    path = head_path(model, _under(contents.tensors, prefix))
+    path = head_path(model, under(contents.tensors, prefix))
     if path is None:
         yield _Reading(prefix)
         return
@@ -187,7 +187,7 @@ def _other_networks(model: nn.Module, contents: Contents, prefix: str) -> tuple[
 def _fill(model: nn.Module, contents: Contents, reading: _Reading, task: int) -> set[str]:
     """Load one reading into `model`, and return the file's names for the tensors that it used."""
     prefix, head = reading.prefix, reading.head
-    tensors = _under(contents.tensors, prefix)
+    tensors = under(contents.tensors, prefix)
     if head is not None:
         tensors = _with_head(model, tensors, reading, head)
     match_members(model, tensors, task)
@@ -198,7 +198,7 @@ def _fill(model: nn.Module, contents: Contents, reading: _Reading, task: int) ->
     # A tensor that the model holds under two names need only be saved under one.
     tied = {id(state[name]): tensors[name] for name in state.keys() & tensors.keys()}
     values = {name: tied[id(x)] for name, x in state.items() if id(x) in tied}
-    values |= _under(contents.values, prefix) | tensors
+    values |= under(contents.values, prefix) | tensors
     require_complete(state, values, reading.saved_name)
     require_shapes(state, values, reading.saved_name)
     require_no_surplus(model, tensors.keys() - state.keys(), reading.saved_name)
@@ -220,7 +220,3 @@ def _with_head(
         if reading.prefix + name not in head.sources and not name.startswith(f"{path}.")
     }
     return rest | {f"{path}.{name}": tensor for name, tensor in head.tensors.items()}
-
-
-def _under(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    return {name[len(prefix) :]: x for name, x in entries.items() if name.startswith(prefix)}

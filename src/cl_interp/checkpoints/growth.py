@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 
-from cl_interp.checkpoints.names import parent, sounds_like_head
+from cl_interp.checkpoints.names import parent, sounds_like_head, under
 
 _Members = nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict
 _PER_TASK = re.compile("task|bias|adapter|prompt|expert|lora|mask|scale")
@@ -25,11 +25,11 @@ def match_members(model: nn.Module, tensors: Mapping[str, Tensor], task: int) ->
     for path, module in list(model.named_modules()):
         start = f"{path}." if path else ""
         if isinstance(module, _Members):
-            saved = natsorted({name.partition(".")[0] for name in _below(tensors, start)})
+            saved = natsorted({name.partition(".")[0] for name in under(tensors, start)})
             if _is_per_task(path, len(saved), task):
-                _set_members(module, saved, _below(tensors, start))
+                _set_members(module, saved, under(tensors, start))
         for name in [name for name, value in vars(module).items() if value is None]:
-            if (layer := _linear(_below(tensors, f"{start}{name}."))) is not None:
+            if (layer := _linear(under(tensors, f"{start}{name}."))) is not None:
                 setattr(module, name, layer)
 
 
@@ -56,7 +56,7 @@ def _set_members(members: nn.Module, saved: list[str], tensors: Mapping[str, Ten
             added[name] = nn.Parameter(torch.empty_like(tensors[name], dtype=torch.float32))
         elif template is not None:
             added[name] = copy.deepcopy(template)
-        elif (layer := _linear(_below(tensors, f"{name}."))) is not None:
+        elif (layer := _linear(under(tensors, f"{name}."))) is not None:
             added[name] = layer
         else:
             return
@@ -81,10 +81,6 @@ def _linear(tensors: Mapping[str, Tensor]) -> nn.Linear | None:
         return None
     rows, width = tensors["weight"].shape
     return nn.utils.skip_init(nn.Linear, width, rows)
-
-
-def _below(tensors: Mapping[str, Tensor], start: str) -> dict[str, Tensor]:
-    return {name[len(start) :]: x for name, x in tensors.items() if name.startswith(start)}
 
 
 def resize_tensors(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:

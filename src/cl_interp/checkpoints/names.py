@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _HEAD_WORDS = re.compile(
@@ -30,6 +31,11 @@ def splits(name: str) -> Iterator[tuple[str, str]]:
 def count_prefixes(wanted: Collection[str], saved: Iterable[str]) -> Counter[str]:
     """For each prefix, how many of the `wanted` names are saved under it."""
     return Counter(prefix for name in saved for prefix, rest in splits(name) if rest in wanted)
+
+
+def under(entries: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries whose names begin with `prefix`, without it."""
+    return {name[len(prefix) :]: x for name, x in entries.items() if name.startswith(prefix)}
 
 
 def parent(name: str) -> str:

@@ -12,7 +12,7 @@ from torch import nn
 from cl_interp.checkpoints import hugging_face
 from cl_interp.checkpoints.adapters import merge_adapter
 from cl_interp.checkpoints.architecture import Architecture
-from cl_interp.checkpoints.checkpoint import Checkpoint, LiveCheckpoint, Loaded
+from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded, copied
 from cl_interp.checkpoints.contents import Contents, contents_of, read_contents, weight_files
 from cl_interp.checkpoints.fitting import Fitted, fit
 from cl_interp.checkpoints.misfits import random_tensors, require_one_width, tensors_of
@@ -123,9 +123,4 @@ class SavedCheckpoint(Checkpoint):
 def fit_weights(model: nn.Module, weights: Path | Mapping[str, Any], task: int) -> Loaded:
     """A copy of `model` filled from a file or a state dict that was saved after `task`."""
     contents = read_contents(weights) if isinstance(weights, Path) else contents_of(weights)
-    template = LiveCheckpoint(model, "The model")
-
-    def unknown(_: nn.Module) -> float:
-        return 0.0
-
-    return fit(lambda: template.load(unknown).model, contents, task, None, unknown)
+    return fit(partial(copied, model), contents, task, None, score=lambda _: 0.0)

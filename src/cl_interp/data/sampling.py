@@ -1,7 +1,14 @@
-"""Seeded, class-balanced choices of rows."""
+"""Seeded choices of rows."""
 
 import numpy as np
+import torch
 from jaxtyping import Bool, Int
+from torch import Tensor
+
+
+def shuffled(count: int, seed: int) -> Int[Tensor, " row"]:
+    """The numbers below `count` in a random order."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
 def balanced_sample(

@@ -89,7 +89,7 @@ class Pair:
 
         def gathered(name: str) -> list[Tensor]:
             keys = {task: context.stored(task, split, self.site, checkpoint) for task in images}
-            return [x for t in images for x in _take(context.parts(keys[t], name), images[t])]
+            return [x for t in images for x in context.parts(keys[t], name, images[t])]
 
         values, places = torch.cat(gathered("values")).to(mean.device), gathered("positions")
         return values - centred * (mean[torch.cat(places)] if places else mean.mean(0))
@@ -109,9 +109,7 @@ class Pair:
         They come from the store if it holds them, and otherwise from the models."""
         context, site = self.context, self.site
         if self.stored_count == self.info.positions == 1:
-            parts = {
-                s: _take(context.batches(s, self.task, split, site), images) for s in checkpoints
-            }
+            parts = {s: context.batches(s, self.task, split, site, images) for s in checkpoints}
             start = 0
             for batch in zip(*parts.values(), strict=True):
                 rows, start = images[start : start + len(batch[0])], start + len(batch[0])
@@ -130,11 +128,3 @@ def pairs(context: Context) -> list[Pair]:
     """Every pair that the study asks about."""
     manifest = context.manifest
     return [Pair(context, site, *ends) for ends in manifest.pairs for site in manifest.studied]
-
-
-def _take(parts: Iterator[Tensor], rows: Int[Tensor, " row"]) -> Iterator[Tensor]:
-    """From each consecutive part, those of the ascending rows that fall in it."""
-    start = 0
-    for part in parts:
-        yield part[rows[(start <= rows) & (rows < start + len(part))] - start]
-        start += len(part)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cl_interp.devices import default_device
 from cl_interp.errors import InputError, suggest
+from cl_interp.features.blame import margin
 from cl_interp.keys import key_of
 from cl_interp.models.network import Network
 from cl_interp.models.readouts import Head, Readout
@@ -77,10 +78,16 @@ class Context:
             )
         return self.manifest.shards[name]
 
-    def parts(self, keys: Sequence[str], name: str) -> Iterator[Tensor]:
-        """One tensor of each of these shards, if they have it."""
+    def parts(self, keys: Sequence[str], name: str, rows: Tensor | None = None) -> Iterator[Tensor]:
+        """One tensor of each of these shards, if they have it. `rows`, a mask or ascending
+        positions, keeps only those of the shards' consecutive rows."""
+        if rows is not None and rows.dtype == torch.bool:
+            rows = rows.nonzero()[:, 0]
+        end = 0
         for key in keys:
-            yield from self._intact(key, [name]).tensors.values()
+            for part in self._intact(key, [name]).tensors.values():
+                start, end = end, end + len(part)
+                yield part if rows is None else part[rows[(start <= rows) & (rows < end)] - start]
 
     def _intact(self, key: str, names: Sequence[str] | None = None) -> Shard:
         if key not in self.shards:
@@ -104,16 +111,27 @@ class Context:
         return torch.cat(parts) if parts else None
 
     def batches(
-        self, checkpoint: int, task: int, split: Split, site: str = FEATURES
+        self,
+        checkpoint: int,
+        task: int,
+        split: Split,
+        site: str = FEATURES,
+        rows: Tensor | None = None,
     ) -> Iterator[Float[Tensor, "image stored width"]]:
-        """A site's stored positions, a shard at a time. Batches line up across checkpoints."""
-        return self.parts(self.stored(task, split, site, checkpoint), "values")
+        """A site's stored positions, a shard at a time. Batches line up across checkpoints.
+        `rows` chooses images, as a mask or as ascending positions in the split."""
+        return self.parts(self.stored(task, split, site, checkpoint), "values", rows)
 
     def activations(
-        self, checkpoint: int, task: int, split: Split, site: str = FEATURES
+        self,
+        checkpoint: int,
+        task: int,
+        split: Split,
+        site: str = FEATURES,
+        rows: Tensor | None = None,
     ) -> Float[Tensor, "image width"]:
         """One vector for each image: at an inner site, the mean of its stored positions."""
-        return torch.cat([h.mean(1) for h in self.batches(checkpoint, task, split, site)])
+        return torch.cat([h.mean(1) for h in self.batches(checkpoint, task, split, site, rows)])
 
     def mean(
         self, checkpoint: int, task: int, site: str = FEATURES
@@ -130,11 +148,20 @@ class Context:
         """The output that a checkpoint picks for each test image of a task that it has learned."""
         return self.layout.predict(self.logits(checkpoint, task, "test"), task, checkpoint)
 
+    def right(self, checkpoint: int, task: int) -> Bool[Tensor, " image"]:
+        """Which of those picks are right."""
+        return self.predictions(checkpoint, task) == self.rows(task, "test").targets
+
+    def margins(self, checkpoint: int, task: int) -> Float[Tensor, " image"]:
+        """Each test image's right logit minus its strongest wrong one."""
+        logits, targets = self.logits(checkpoint, task, "test"), self.rows(task, "test").targets
+        return margin(logits, targets, self.layout.choices(task, checkpoint))
+
     def accuracy(self) -> list[list[float | None]]:
         """`[i][j]`: test accuracy on task `j` after task `i`, or None where `j > i`."""
 
         def score(i: int, j: int) -> float:
-            return float((self.predictions(i, j) == self.rows(j, "test").targets).double().mean())
+            return float(self.right(i, j).double().mean())
 
         tasks = self.layout.tasks
         return [[score(i, j) if j <= i else None for j in tasks] for i in tasks]

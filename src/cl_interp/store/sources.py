@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cl_interp.data.examples import Batch
+from cl_interp.data.sampling import shuffled
 from cl_interp.devices import default_device
 from cl_interp.errors import InputError
 from cl_interp.models.network import Network
@@ -39,9 +40,7 @@ class Sources:
 
     def sample_rows(self, task: int) -> list[int]:
         """Positions spread over a task's test split, for checks."""
-        images = len(self.study.examples(task, "test"))
-        order = torch.randperm(images, generator=torch.Generator().manual_seed(0))
-        return order[:SAMPLE].tolist()
+        return shuffled(len(self.study.examples(task, "test")), seed=0)[:SAMPLE].tolist()
 
     def sample(self, task: int) -> Batch:
         """The examples at `sample_rows`."""

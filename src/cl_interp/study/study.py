@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from cl_interp.checkpoints.checkpoint import Checkpoint, LiveCheckpoint
 from cl_interp.data.examples import Examples, TorchExamples
-from cl_interp.errors import InputError, suggest
+from cl_interp.errors import InputError, require_one_of
 from cl_interp.study.layout import SPLITS, Layout, Scenario, Split
 
 Tokens = Literal["all", "class", "pooled"] | int
@@ -65,10 +65,10 @@ class Study:
     """How the inputs were prepared, for the report to state."""
 
     def __post_init__(self) -> None:
-        _one_of("scenario", self.scenario, get_args(Scenario))
+        require_one_of("scenario", self.scenario, get_args(Scenario))
         for name, known in _WORDS.items():
             if isinstance(value := getattr(self, name), str):
-                _one_of(name, value, known)
+                require_one_of(name, value, known)
         for name in ("tokens", "latents"):
             if isinstance(value := getattr(self, name), int) and value < 1:
                 raise InputError(f"`{name}` is {value}; it must be at least 1.")
@@ -181,11 +181,6 @@ _WORDS = {
     "pairs": ("last", "next"),
     "outputs": ("learned", "labels"),
 }
-
-
-def _one_of(name: str, value: str, known: Sequence[str]) -> None:
-    if value not in known:
-        raise InputError(f"Unknown `{name}` {value!r}. {suggest(str(value), known)}")
 
 
 def _twice(labels: Sequence[int]) -> list[int]:

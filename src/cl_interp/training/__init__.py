@@ -1,5 +1,6 @@
 """A small continual trainer: one loop, and a class for each method."""
 
+from cl_interp.training.augmentation import flip
 from cl_interp.training.distillation import LwF
 from cl_interp.training.loop import Schedule, train, train_stream
 from cl_interp.training.method import Learner, Method
@@ -24,6 +25,7 @@ __all__ = [
     "Ridge",
     "Schedule",
     "Spectral",
+    "flip",
     "train",
     "train_stream",
 ]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from cl_interp.checkpoints.checkpoint import Checkpoint
 from cl_interp.devices import default_device
-from cl_interp.errors import InputError, suggest
+from cl_interp.errors import InputError, require_one_of
 from cl_interp.files import write_file
 from cl_interp.keys import key_of
 from cl_interp.progress import progress
@@ -42,8 +42,7 @@ class Schedule:
     def __post_init__(self) -> None:
         if min(self.epochs, self.batch_size) < 1:
             raise InputError("A schedule needs `epochs` and `batch_size` of at least 1.")
-        if self.criterion not in CRITERIA:
-            raise InputError(f"Unknown `criterion`. {suggest(self.criterion, CRITERIA)}")
+        require_one_of("criterion", self.criterion, CRITERIA)
 
 
 def train(

@@ -87,10 +87,6 @@ class Learner:
         """The schedule's loss on a batch."""
         return self.error(self.outputs(inputs), targets, tasks)
 
-    def cross_entropy(self, inputs: Tensor, targets: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """Cross-entropy on a batch, whatever the schedule's loss."""
-        return nn.functional.cross_entropy(self.masked(self.logits(inputs), tasks), targets)
-
     def one_hot(self, targets: Int[Tensor, " image"]) -> Float[Tensor, "image output"]:
         """Targets as rows."""
         return nn.functional.one_hot(targets, self.allowed.shape[1]).float()

@@ -9,8 +9,8 @@ from jaxtyping import Float, Int
 from torch import Generator, Tensor, nn
 from torch.utils.data import TensorDataset
 
+import cl_interp
 from cl_interp.features import account
-from cl_interp.study import study as studies
 from toy_models.reader import Reader
 from toy_models.tasks import Task, sample
 
@@ -21,7 +21,7 @@ TRAIN, TEST = 4000, 2000
 class Toy:
     """A study of two tasks. Its inputs are the true features' values."""
 
-    study: studies.Study
+    study: cl_interp.Study
     readers: Sequence[Reader]
     """The two checkpoints, which are linear. Probe 0 reads the first task."""
     fates: Sequence[str]
@@ -52,17 +52,17 @@ class Toy:
 
 def as_study(
     readers: Sequence[Reader], tasks: Sequence[Task], generator: Generator
-) -> studies.Study:
+) -> cl_interp.Study:
     """A study with default settings: task-incremental with a probe a task, or else domain."""
     probes, classes, _ = readers[0].probes.shape
 
-    def data(index: int, task: Task) -> studies.Task:
+    def data(index: int, task: Task) -> cl_interp.Task:
         first = index % probes * classes
         splits = (examples(task, count, generator) for count in (TRAIN, TEST))
         train, test = (TensorDataset(features, first + labels) for features, labels in splits)
-        return studies.Task(train, test, range(first, first + classes))
+        return cl_interp.Task(train, test, range(first, first + classes))
 
-    return studies.Study(
+    return cl_interp.Study(
         scenario="task" if probes > 1 else "domain",
         tasks=[data(index, task) for index, task in enumerate(tasks)],
         checkpoints=[as_module(reader) for reader in readers],

@@ -53,7 +53,6 @@ def test_losses_cover_the_scenarios_outputs_alone(scenario, columns):
     errors = logits - torch.eye(logits.shape[1])[own]
     expected = torch.nn.functional.cross_entropy(logits, own)
     torch.testing.assert_close(one.loss(one.inputs, one.targets), expected)
-    torch.testing.assert_close(one.cross_entropy(one.inputs, one.targets), expected)
     torch.testing.assert_close(
         squared.loss(one.inputs, one.targets), errors.square().sum(1).mean() / 2
     )

@@ -15,7 +15,7 @@ from cl_interp.analyses.collapse.geometry import (
 from cl_interp.analyses.collapse.section import draw
 from cl_interp.analyses.collapse.tables import compute
 from cl_interp.analyses.moments import Moments, class_moments, effective_rank, rank
-from cl_interp.analyses.samples import require_positive
+from cl_interp.errors import require_positive
 from cl_interp.models.sites import FEATURES
 
 __all__ = [

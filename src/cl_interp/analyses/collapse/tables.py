@@ -78,11 +78,11 @@ class _View:
 
     def batches(self, task: int, mask: Tensor | None, values: Tensor) -> Iterator[list[Tensor]]:
         """The activations of the rows in `mask`, each batch beside its rows of `values`."""
-        start = 0
-        for stored in self.context.batches(self.checkpoint, task, "train", self.site):
+        batches = self.context.batches(self.checkpoint, task, "train", self.site, mask)
+        values, start = values if mask is None else values[mask], 0
+        for stored in batches:
             rows = slice(start, start := start + len(stored))
-            kept = slice(None) if mask is None else mask[rows]
-            yield [x.to(self.context.device) for x in (stored[kept].mean(1), values[rows][kept])]
+            yield [x.to(self.context.device) for x in (stored.mean(1), values[rows])]
 
     def moments(self, task: int, mask: Tensor | None = None) -> Moments:
         labels, order = torch.tensor(self.layout.classes[task]).sort()

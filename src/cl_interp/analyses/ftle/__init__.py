@@ -7,7 +7,7 @@ from cl_interp.analyses.ftle.exponents import Exponents, differentiable_ftle, ft
 from cl_interp.analyses.ftle.section import draw
 from cl_interp.analyses.ftle.tables import compute
 from cl_interp.analyses.ftle.units import dead_units, feature_rank, trend
-from cl_interp.analyses.samples import require_positive
+from cl_interp.errors import require_positive
 from cl_interp.models.sites import FEATURES
 
 __all__ = [

@@ -10,8 +10,7 @@ from torch.autograd import grad
 from torch.nn.functional import normalize
 
 from cl_interp.analyses.differentiation import differentiating, not_differentiable
-from cl_interp.analyses.samples import require_positive
-from cl_interp.errors import InputError
+from cl_interp.errors import InputError, require_positive
 
 _TINY = 1e-30
 

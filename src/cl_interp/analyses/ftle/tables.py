@@ -43,7 +43,7 @@ def compute(
     with progress(None, "Finding Lyapunov exponents", "images", total) as bar:
         for checkpoint, task in cells:
             test = context.rows(task, "test")
-            right = context.predictions(checkpoint, task) == test.targets
+            right = context.right(checkpoint, task)
             for rows in sample(task).split(_KEPT_EVERY):
                 key = "ftle", checkpoint, task, site, tolerance, rows
                 found = context.cached(key, partial(exponents, checkpoint, task, rows))

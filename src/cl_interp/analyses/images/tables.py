@@ -5,7 +5,6 @@ from dataclasses import astuple
 import pandas as pd
 
 from cl_interp.analyses.images.ranking import auc
-from cl_interp.features.blame import margin
 from cl_interp.models.sites import FEATURES
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
@@ -43,12 +42,8 @@ def _outcomes(context: Context, before: int, after: int) -> pd.DataFrame:
     table = pd.DataFrame({"task": task, "before": before, "after": after, "id": rows.ids.numpy()})
     table["label"] = rows.labels.numpy()
     for when, checkpoint in {"before": before, "after": after}.items():
-        logits, choices = (
-            context.logits(checkpoint, task, "test"),
-            context.layout.choices(task, checkpoint),
-        )
-        table[f"right_{when}"] = (context.predictions(checkpoint, task) == rows.targets).numpy()
-        table[f"margin_{when}"] = margin(logits, rows.targets, choices).numpy()
+        table[f"right_{when}"] = context.right(checkpoint, task).numpy()
+        table[f"margin_{when}"] = context.margins(checkpoint, task).numpy()
     table["margin_change"] = table.margin_after - table.margin_before
     table["forgotten"] = table.right_before & ~table.right_after
     return table

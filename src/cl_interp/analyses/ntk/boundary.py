@@ -14,7 +14,8 @@ from cl_interp.analyses.ntk.head import HeadKernel
 from cl_interp.analyses.ntk.risk import goals, typical_gap
 from cl_interp.analyses.ntk.settings import Settings
 from cl_interp.analyses.ntk.tangent import NetworkKernel
-from cl_interp.analyses.samples import sampled_test_rows, shuffled
+from cl_interp.analyses.samples import sampled_test_rows
+from cl_interp.data.sampling import shuffled
 from cl_interp.store.context import Context
 from cl_interp.study.layout import Split
 
@@ -118,7 +119,7 @@ class Boundary:
         context = self.context
         if self.kind == "network":
             return torch.cat([context.inputs(task, split, rows.tolist()) for task, rows in chosen])
-        h = torch.cat([context.activations(self.now, task, split)[rows] for task, rows in chosen])
+        h = torch.cat([context.activations(self.now, j, split, rows=x) for j, x in chosen])
         head = context.head(self.now)
         return (normalize(h) if head and head.cosine else h).to(context.device)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cl_interp.analyses.moments import rank
 from cl_interp.analyses.ntk.drift import RELATIVE_RIDGE, Modes
-from cl_interp.analyses.samples import require_positive
+from cl_interp.errors import require_positive
 
 _CHUNK = 4096
 

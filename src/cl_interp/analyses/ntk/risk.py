@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from cl_interp.analyses.ntk.growth import grown_kernel
-from cl_interp.analyses.ntk.settings import LOSSES, require_one_of
-from cl_interp.errors import InputError
+from cl_interp.analyses.ntk.settings import LOSSES
+from cl_interp.errors import InputError, require_one_of
 from cl_interp.features.blame import margin
 from cl_interp.models.network import Network
 from cl_interp.models.sites import evaluating

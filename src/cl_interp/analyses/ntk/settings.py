@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cl_interp.analyses.samples import require_positive
-from cl_interp.errors import InputError, suggest
+from cl_interp.errors import InputError, require_one_of, require_positive
 
 LOSSES = ("squared", "cross-entropy")
 KERNELS = ("head", "network")
@@ -35,9 +34,3 @@ class Settings:
             require_one_of("kernel", kernel, KERNELS)
         if self.loss is not None:
             require_one_of("loss", self.loss, LOSSES)
-
-
-def require_one_of(name: str, value: str, known: Sequence[str]) -> None:
-    """Refuse an unknown word."""
-    if value not in known:
-        raise InputError(f"Unknown {name} {value!r}. {suggest(value, known, 1)}")

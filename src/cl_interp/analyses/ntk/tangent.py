@@ -15,8 +15,7 @@ from torch.func import functional_call, jvp, vjp
 from cl_interp.analyses.differentiation import differentiating
 from cl_interp.analyses.moments import rank
 from cl_interp.analyses.ntk.drift import RELATIVE_RIDGE, Modes
-from cl_interp.analyses.samples import require_positive
-from cl_interp.errors import InputError, suggest
+from cl_interp.errors import InputError, require_positive, suggest
 from cl_interp.models.outputs import logits_of
 
 Weights = dict[str, Tensor]

@@ -8,7 +8,7 @@ from cl_interp.analyses.probes.gaussians import Memory, Views, remember, repaire
 from cl_interp.analyses.probes.logistic import fit_probe
 from cl_interp.analyses.probes.section import draw
 from cl_interp.analyses.probes.tables import compute, repair
-from cl_interp.analyses.samples import require_positive
+from cl_interp.errors import require_positive
 
 __all__ = [
     "ANALYSIS",

@@ -8,8 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from cl_interp.analyses.samples import require_positive
-from cl_interp.errors import InputError
+from cl_interp.errors import InputError, require_positive
 from cl_interp.models.readouts import Head
 
 NEVER = -1e9

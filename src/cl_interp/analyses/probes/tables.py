@@ -11,7 +11,7 @@ from torch import Tensor
 from cl_interp.analyses.probes import buffer
 from cl_interp.analyses.probes.gaussians import Views, remember, repaired_head
 from cl_interp.analyses.probes.logistic import fit_probe
-from cl_interp.analyses.probes.view import View, affordable, rivals, training_rows
+from cl_interp.analyses.probes.view import View, affordable, rivals
 from cl_interp.features.blame import margin
 from cl_interp.models.readouts import Head
 from cl_interp.models.sites import FEATURES
@@ -107,10 +107,11 @@ def repair(context: Context, memory: int = 2**30, history: int = 4) -> Head:
     shared = 4 * sum(map(len, layout.classes)) * width**2 > memory // 3
 
     def views(now: int, masks: dict[int, Tensor]) -> Views:
-        features = [
-            torch.cat([training_rows(context, i, j, FEATURES, mask) for j, mask in masks.items()])
-            for i in range(max(0, now - history), now + 1)
-        ]
+        def seen_by(checkpoint: int) -> Tensor:
+            parts = (context.activations(checkpoint, j, "train", rows=x) for j, x in masks.items())
+            return torch.cat(list(parts)).to(context.device)
+
+        features = [seen_by(checkpoint) for checkpoint in range(max(0, now - history), now + 1)]
         targets = [context.rows(task, "train").targets[mask] for task, mask in masks.items()]
         return Views(features, torch.cat(targets))
 

@@ -7,7 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from cl_interp.analyses.samples import shuffled
+from cl_interp.data.sampling import shuffled
 from cl_interp.models.readouts import Head
 from cl_interp.store.context import Context
 from cl_interp.study.layout import Layout
@@ -19,14 +19,6 @@ def rivals(layout: Layout, checkpoint: int) -> list[list[int]]:
     for task in range(checkpoint + 1):
         groups.setdefault(tuple(layout.choices(task, checkpoint).tolist()), []).append(task)
     return list(groups.values())
-
-
-def training_rows(context: Context, checkpoint: int, task: int, site: str, mask: Tensor) -> Tensor:
-    """The activations of some training rows, read a shard at a time, on the context's device."""
-    parts, start = [], 0
-    for stored in context.batches(checkpoint, task, "train", site):
-        parts.append(stored[mask[start : (start := start + len(stored))]].mean(1))
-    return torch.cat(parts).to(context.device)
 
 
 def affordable(context: Context, task: int, site: str, memory: int) -> Tensor:
@@ -52,9 +44,9 @@ class View:
     def sample(self, tasks: Sequence[int], masks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The activations and targets of these tasks' training rows. `masks` has every task's."""
         context = self.context
-        h = [training_rows(context, self.checkpoint, j, self.site, masks[j]) for j in tasks]
+        h = [context.activations(self.checkpoint, j, "train", self.site, masks[j]) for j in tasks]
         targets = [context.rows(j, "train").targets[masks[j]] for j in tasks]
-        return torch.cat(h), torch.cat(targets).to(context.device)
+        return torch.cat(h).to(context.device), torch.cat(targets).to(context.device)
 
     @cached_property
     def _test(self) -> list[Tensor]:
