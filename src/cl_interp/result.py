@@ -88,7 +88,7 @@ class Result:
 
     def dictionary(self, task: int, site: str = FEATURES, after: int | None = None) -> Dictionary:
         """The features' encoder and directions, with the crosscoder behind them."""
-        return dictionaries(self._pair(task, site, after))[0]
+        return dictionaries(self._pair(task, site, after))[0].without_background()
 
     def edited(
         self,

@@ -1,4 +1,4 @@
-"""The tables about an old task as a whole: its account, restoration curves and test images."""
+"""The tables about an old task as a whole: its account, dictionary, restoration and images."""
 
 from collections.abc import Mapping
 from itertools import product
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from cl_interp.accounts.ranking import Ranking
 from cl_interp.accounts.trial import edits
+from cl_interp.dictionaries.dictionary import Dictionary
 from cl_interp.dictionaries.pair import Pair
 from cl_interp.features.account import CAUSES, causes, intervals
+from cl_interp.features.fates import Thresholds
 
 
 def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -59,6 +61,29 @@ def _anchored(mixed: Tensor, before: Tensor, after: Tensor) -> Tensor:
         for corner in product(*((0, 1) if same and not all(idle) else (end,) for same in idle)):
             anchored[corner] = real
     return anchored
+
+
+def dictionary_row(
+    fit: Dictionary, ranking: Ranking, trial: Mapping[str, Tensor], least: Thresholds
+) -> dict[str, Any]:
+    """A dictionary's size and error, and how much rests on its background."""
+    fvu = (trial["error"].sum(0) / trial["energy"].sum(0)).tolist()
+    blame, variance = ranking.blame[-1], ranking.variance
+    return {
+        "design": "TopK" if fit.coder.kind == "topk" else "components",
+        "latents": len(fit.coder.bias),
+        "features": fit.size,
+        "background": len(fit.live) - fit.size,
+        "dead": 1 - len(fit.live) / len(fit.coder.bias),
+        "l0": float(trial["firing"].sum(1).mean()),
+        "fvu": float(pd.Series(fvu).mean()),
+        "fvu_before": fvu[0],
+        "fvu_after": fvu[1],
+        "background_variance": float(variance[fit.size :].sum() / variance.sum()),
+        "features_blame": float(blame[: fit.size].sum()),
+        "background_blame": float(blame[fit.size :].sum()),
+        **{f"least_{name}": value for name, value in vars(least).items()},
+    }
 
 
 def restoration_table(pair: Pair, ranking: Ranking, trial: Mapping[str, Tensor]) -> pd.DataFrame:

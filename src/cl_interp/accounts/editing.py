@@ -21,7 +21,7 @@ class EditedModel(HookedModel):
     def __init__(
         self, pair: Pair, checkpoint: int, restore: Sequence[int], factors: Mapping[int, float]
     ) -> None:
-        fit, network = dictionaries(pair)[0], pair.context.network
+        fit, network = dictionaries(pair)[0].without_background(), pair.context.network
         if checkpoint not in pair.span:
             raise InputError(f"`checkpoint` must be from {pair.before} to {pair.after}.")
         restore, count = [int(feature) for feature in restore], len(fit.live)

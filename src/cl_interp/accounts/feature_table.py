@@ -25,19 +25,16 @@ def feature_table(
     pair: Pair, fits: Sequence[Dictionary], ranked: Sequence[Ranking], trial: Mapping[str, Tensor]
 ) -> tuple[pd.DataFrame, Thresholds]:
     """The first fit's features, and the thresholds that the second fit's noise sets for fates."""
-    fit, ranking, phi = fits[0], ranked[0], fits[0].directions
-    matches = _matches(pair, fits, trial)
+    fit, ranking = fits[0].without_background(), ranked[0].first(fits[0].size)
+    phi, matches = fit.directions, _matches(pair, [x.without_background() for x in fits[:2]], trial)
     stable = matches.stability > STABLE
-    ours, theirs = (
-        changes(f.directions[[0, -1]], r.readouts[[0, -1]])
-        for f, r in zip(fits[:2], ranked[:2], strict=True)
-    )
+    ours, theirs = (_changes(f, r, -1) for f, r in zip(fits[:2], ranked[:2], strict=True))
     least = thresholds(
         Changes(*(x[stable] for x in ours)), Changes(*(x[matches.partner[stable]] for x in theirs))
     )
     by_checkpoint = {
         "strength": geometry.strength(phi),
-        "capacity": geometry.capacity(phi),
+        "capacity": geometry.capacity(fits[0].directions)[:, : fit.size],
         "drift_angle": geometry.drift_angle(phi[0], phi),
         "readout_angle": geometry.readout_angle(phi, ranking.readouts),
         "hull_ratio": _hull_ratios(pair, fit),
@@ -50,7 +47,7 @@ def feature_table(
             "feature": np.tile(np.arange(phi.shape[1]), len(pair.span)),
             "checkpoint": np.repeat(pair.span, phi.shape[1]),
             **{name: values.flatten().cpu().numpy() for name, values in by_checkpoint.items()},
-            "fate": _fates(fit, ranking, least),
+            "fate": _fates(fits[0], ranked[0], least),
         }
     )
     by_feature = recovery_table(pair, fit.features).assign(
@@ -64,6 +61,12 @@ def feature_table(
     return table.join(by_feature.set_index("feature"), on="feature"), least
 
 
+def _changes(fit: Dictionary, ranking: Ranking, later: int) -> Changes:
+    """Of the features. The background counts among what crowds them."""
+    found = changes(fit.directions[[0, later]], ranking.readouts[[0, later]])
+    return Changes(*(x[: fit.size] for x in found))
+
+
 def _fates(fit: Dictionary, ranking: Ranking, least: Thresholds) -> list[str]:
     """At each checkpoint in turn. Least squares shortens directions where the features explain
     less, so between the ends a feature must fade by more than that to count as faded."""
@@ -72,12 +75,11 @@ def _fates(fit: Dictionary, ranking: Ranking, least: Thresholds) -> list[str]:
     )
     found = []
     for s, allowed in enumerate(shrinkage.tolist()):
-        change = changes(fit.directions[[0, s]], ranking.readouts[[0, s]])
-        named = fates(change, replace(least, fading=least.fading + allowed))
+        named = fates(_changes(fit, ranking, s), replace(least, fading=least.fading + allowed))
         # What changes in a feature that the old task hardly uses is the later tasks moving in.
         found += [
             x if old or x == "kept" else "new"
-            for x, old in zip(named, fit.old.tolist(), strict=True)
+            for x, old in zip(named, fit.old[: fit.size].tolist(), strict=True)
         ]
     return found
 
@@ -86,7 +88,7 @@ def _matches(pair: Pair, fits: Sequence[Dictionary], trial: Mapping[str, Tensor]
     """Over the old task's test images, or the later tasks' for the features that those brought."""
     old = match(*(trial[f"latents {n}"].to(pair.context.device) for n in range(2)))
     rows = pair.rows("test", pair.select(pair.span[1:], "test", _ROWS))
-    later = match(*(fit.features(rows) for fit in fits[:2]))
+    later = match(*(fit.features(rows) for fit in fits))
     home = fits[0].old
     return Matches(
         old.stability.where(home, later.stability), old.partner.where(home, later.partner)

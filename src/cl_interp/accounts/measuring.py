@@ -10,6 +10,7 @@ from torch import Tensor
 from cl_interp.accounts.account_tables import (
     account_row,
     confusion_table,
+    dictionary_row,
     image_table,
     restoration_table,
 )
@@ -96,32 +97,22 @@ def _measure(pair: Pair) -> tuple[Findings, Tensor]:
     trial = try_out(pair, fits, ranked, readouts)
     features, least = feature_table(pair, fits, ranked, trial)
     shown = leading(features[features.checkpoint == pair.after]).feature.tolist()
-    fvu = (trial["error"].sum(0) / trial["energy"].sum(0)).tolist()
-    quality = {
-        "design": "TopK" if fits[0].coder.kind == "topk" else "components",
-        "latents": len(fits[0].coder.bias),
-        "live": len(fits[0].live),
-        "dead": 1 - len(fits[0].live) / len(fits[0].coder.bias),
-        "l0": float(trial["firing"].sum(1).mean()),
-        "fvu": float(pd.Series(fvu).mean()),
-        "fvu_before": fvu[0],
-        "fvu_after": fvu[1],
-        **{f"least_{name}": value for name, value in vars(least).items()},
-    }
+    quality = dictionary_row(fits[0], ranked[0], trial, least)
     tables = {
         "features": features,
         "dictionaries": pd.DataFrame([quality]),
-        "faces": face_table(pair, fits[0], shown, trial["latents 0"]),
+        "faces": face_table(pair, fits[0].without_background(), shown, trial["latents 0"]),
     }
     if readouts:
+        ranking = ranked[0].first(fits[0].size)
         lengths = fits[0].directions[[0, -1]][:, fits[0].old].flatten(1).norm(dim=1)
         growth = float(lengths[1] / lengths[0])
-        images = image_table(pair, ranked[0], trial)
+        images = image_table(pair, ranking, trial)
         tables |= {
             "accounts": pd.DataFrame(
                 [account_row(pair, trial) | {"fvu": quality["fvu"], "growth": growth}]
             ),
-            "restoration": restoration_table(pair, ranked[0], trial),
+            "restoration": restoration_table(pair, ranking, trial),
             "images": images,
             "confusions": confusion_table(pair, images, trial),
         }

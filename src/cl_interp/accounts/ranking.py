@@ -32,6 +32,15 @@ class Ranking:
     supports: list[str]
     """The class that it supported most, where the head is linear."""
 
+    def first(self, count: int) -> "Ranking":
+        """That of the first features alone."""
+        mean, readouts, blame, blame_old = (
+            x[:, :count] for x in (self.mean, self.readouts, self.blame, self.blame_old)
+        )
+        return Ranking(
+            mean, self.variance[:count], readouts, blame, blame_old, self.supports[:count]
+        )
+
 
 def rank(pair: Pair, fits: Sequence[Dictionary], readouts: dict[int, Readout]) -> list[Ranking]:
     """One pass over training images for all fits. With no `readouts`, blame is undefined."""

@@ -50,7 +50,8 @@ def try_out(
     context, (a, b) = pair.context, pair.ends
     targets = context.rows(pair.task, "test").targets.to(context.device)
     choices = {s: context.layout.choices(pair.task, s).to(context.device) for s in pair.ends}
-    tried = edits(pair, ranked[0]) if readouts else []
+    size = fits[0].size
+    tried = edits(pair, ranked[0].first(size)) if readouts else []
     images = pair.select([pair.task], "train", 2**14)
     rotation = best_rotation(*(pair.stored(s, "train", images).flatten(0, 1) for s in (b, a)))
     results = defaultdict(list)
@@ -64,7 +65,7 @@ def try_out(
         latents = [fit.encode(h[a], h[b]) for fit in fits]
         for n, (fit, ranking, z) in enumerate(zip(fits, ranked, latents, strict=True)):
             if n < 2:
-                found[f"latents {n}"] = z.mean(1)
+                found[f"latents {n}"] = z[..., : fit.size].mean(1)
             if readouts:
                 sides = (
                     Side(h[s], pair.means[s], fit.directions[end], judge(s, a, y))
@@ -75,6 +76,7 @@ def try_out(
         centred = torch.stack([h[s] - pair.means[s] for s in (a, b)], 1)
         residual = centred - torch.stack([(z - ranked[0].mean) @ phi[s] for s in (a, b)], 1)
         found["energy"], found["error"] = (x.square().sum((2, 3)) for x in (centred, residual))
+        z, phi = z[..., :size], {s: directions[:size] for s, directions in phi.items()}
         found["firing"] = (z > 0).float().mean(1)
         if readouts:
             g = {s: margin_gradients(readouts[s], h[s], y, choices[s])[0] for s in (a, b)}

@@ -8,30 +8,46 @@ from cl_interp.dictionaries.sample import MAX_AXES, NEARLY_ALL, Sample
 from cl_interp.features.geometry import unit
 from crosscoders import Crosscoder
 
-FIRING = 0.44
-"""The largest share of the old task's rows on which one sign of a component fires."""
+FIRING = 0.4
+"""The largest share of the old task's rows on which a feature fires."""
 MAX_ROTATED = 48
-FAINT = 0.1
+FAINT = 0.05
 """Axes with well under this share of the variance count as faint."""
+STRONGEST, ONE_SIDED = 16, 1.5
+"""What a sample pins down: this many components of most variance, and any with this skewness."""
 
 
-def component_crosscoder(sample: Sample, damped: bool) -> Crosscoder:
-    """Two latents for each component, one on either side of the old task's middle values.
+def component_crosscoder(sample: Sample, damped: bool) -> tuple[Crosscoder, int]:
+    """Two latents for each component, one on either side of the old task's middle values; and how
+    many of the latents, which come first, are features.
 
     With `damped`, faint axes are whitened less, so that their noise cannot steer the rotation. A
-    hard cut would not do: two runs that cut at different axes find different components.
+    hard cut would not do: two runs that cut at different axes find different components. The faint
+    components are then mere background, which each fit divides in a way of its own.
     """
     rank = sample.rank(NEARLY_ALL, MAX_AXES)
-    whitened, rotated = sample.whitened(rank), min(rank, MAX_ROTATED)
+    whitened, variances = sample.whitened(rank), sample.variances[:rank].cpu()
     # Each step of the search is a few tiny operations and a test, which a GPU does no faster.
-    ratio = (sample.variances[:rotated] / FAINT).cpu()
-    gain = (ratio / (1 + ratio)).sqrt() if damped else torch.ones(rotated)
-    rotation = skewed_rotation(whitened[:, :rotated].cpu() * gain, ratio.log1p())
-    components = torch.block_diag(unit(rotation * gain), torch.eye(rank - rotated)).to(whitened)
-    signed = torch.cat([components, -components])
-    values = signed @ whitened[: len(sample.old)].T
-    middle, high = (values.kthvalue(int(q * len(sample.old)) + 1).values for q in (0.5, 1 - FIRING))
-    return sample.crosscoder(signed, -torch.maximum(high, middle + 0.1))
+    ratio = variances[:MAX_ROTATED] / FAINT
+    gain = (ratio / (1 + ratio)).sqrt() if damped else torch.ones_like(ratio)
+    rotation = skewed_rotation(whitened[:, :MAX_ROTATED].cpu() * gain, ratio.log1p())
+    components = torch.block_diag(unit(rotation * gain), torch.eye(rank - len(ratio)))
+    values = components.to(whitened) @ whitened.T
+
+    order = (variances @ torch.linalg.inv(components).square()).argsort(descending=True)
+    skewed = values.clamp(-6, 6).pow(3).mean(1).abs().cpu() > ONE_SIDED
+    named = skewed[order] | (torch.arange(rank) < (STRONGEST if damped else rank))
+    order, features = torch.cat([order[named], order[~named]]), 2 * int(named.sum())
+
+    signed, old = (_both_signs(x[order]) for x in (components, values[:, : len(sample.old)]))
+    cuts = old.median(1).values
+    high = old[:features].kthvalue(int((1 - FIRING) * old.shape[1]) + 1).values
+    cuts[:features] = torch.maximum(high, cuts[:features] + 0.1)
+    return sample.crosscoder(signed, -cuts), features
+
+
+def _both_signs(rows: Float[Tensor, "component value"]) -> Float[Tensor, "latent value"]:
+    return torch.stack([rows, -rows], 1).flatten(0, 1)
 
 
 def skewed_rotation(

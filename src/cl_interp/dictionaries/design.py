@@ -22,28 +22,30 @@ TRUSTED = {"topk": 0.7, "components": 0.9}
 """The agreement at which a design is used. Principal axes agree easily, so components need more."""
 
 
-def fit_crosscoders(samples: Sequence[Sample], seed: int, latents: int | None) -> list[Crosscoder]:
+def fit_crosscoders(
+    samples: Sequence[Sample], seed: int, latents: int | None
+) -> list[tuple[Crosscoder, int]]:
     """A crosscoder of one design for each of two samples; with `latents` given, a plain TopK one.
+    Each comes with the number of its latents, from the first, that may be features.
 
     Where neither fine design is trusted, a third is a small TopK crosscoder of the first sample: a
     rival that shows how much of an account is owed to the design.
     """
     if latents:
-        return [
-            _plain(x, Config(latents=latents, seed=2 * seed + n)) for n, x in enumerate(samples)
-        ]
+        configs = (Config(latents=latents, seed=2 * seed + n) for n in range(len(samples)))
+        return [(coder, latents) for coder in map(_plain, samples, configs)]
     sparse = SparseFits(samples, seed)
     if agreement(sparse.quick(), samples) >= PROMISING:
         coders = sparse.full()
         if agreement(coders, samples) >= TRUSTED["topk"]:
-            return coders
+            return [(coder, len(coder.bias)) for coder in coders]
     if all(sample.rank(NEARLY_ALL, MAX_ROTATED + 1) <= MAX_ROTATED for sample in samples):
-        coders = [component_crosscoder(sample, damped=False) for sample in samples]
-        if agreement(coders, samples) >= TRUSTED["components"]:
-            return coders
+        fits = [component_crosscoder(sample, damped=False) for sample in samples]
+        if agreement([coder for coder, _ in fits], samples) >= TRUSTED["components"]:
+            return fits
     k = samples[0].rank(0.9, 16)
     rival = _plain(samples[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed))
-    return [*(component_crosscoder(sample, damped=True) for sample in samples), rival]
+    return [*(component_crosscoder(sample, damped=True) for sample in samples), (rival, 8 * k)]
 
 
 def _plain(sample: Sample, config: Config) -> Crosscoder:

@@ -1,7 +1,7 @@
 """A crosscoder with its gauge fixed: the features that everything later measures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,10 +15,16 @@ from crosscoders import Crosscoder
 
 @dataclass(frozen=True)
 class Dictionary:
-    """Features are a crosscoder's live latents, scaled to unit RMS."""
+    """Features are a crosscoder's live latents, scaled to unit RMS.
+
+    They may be followed by a background: latents too faint for two fits to agree on any one, which
+    take part in the account together and are not reported singly.
+    """
 
     coder: Crosscoder
     """It reads both checkpoints' activations, less `means`."""
+    size: int
+    """How many features come before the background."""
     means: Float[Tensor, "2 position width"]
     live: Int[Tensor, " feature"]
     scale: Float[Tensor, " feature"]
@@ -29,6 +35,12 @@ class Dictionary:
     between the ends, which the encoder does not read."""
     old: Bool[Tensor, " feature"]
     """Whether the old task uses each feature; the others are there for the later tasks alone."""
+
+    def without_background(self) -> "Dictionary":
+        """The features alone."""
+        live, scale, old = (x[: self.size] for x in (self.live, self.scale, self.old))
+        directions = self.directions[:, : self.size]
+        return replace(self, live=live, scale=scale, old=old, directions=directions)
 
     def features(self, centred: Float[Tensor, "*row 2 width"]) -> Float[Tensor, "*row feature"]:
         """The features' values, from centred activations."""
@@ -48,10 +60,11 @@ def to_shard(fits: Sequence[Dictionary]) -> Shard:
     """The form in the store of a pair's dictionaries."""
     tensors: dict[str, Tensor] = {}
     for n, fit in enumerate(fits):
-        tensors |= {f"{n}/own/{name}": x for name, x in vars(fit).items() if name != "coder"}
+        tensors |= {f"{n}/own/{name}": x for name, x in vars(fit).items() if torch.is_tensor(x)}
         tensors |= {f"{n}/coder/{name}": x for name, x in fit.coder.weights.items()}
     coders = [{"kind": fit.coder.kind, "k": fit.coder.k} for fit in fits]
-    return Shard({name: x.clone() for name, x in tensors.items()}, {"coders": coders})
+    meta = {"coders": coders, "sizes": [fit.size for fit in fits]}
+    return Shard({name: x.clone() for name, x in tensors.items()}, meta)
 
 
 def from_shard(shard: Shard, device: torch.device) -> list[Dictionary]:
@@ -62,6 +75,10 @@ def from_shard(shard: Shard, device: torch.device) -> list[Dictionary]:
         return {x.removeprefix(prefix): shard.tensors[x].to(device, copy=True) for x in names}
 
     return [
-        Dictionary(Crosscoder.from_tensors(**under(f"{n}/coder/"), **kind), **under(f"{n}/own/"))
-        for n, kind in enumerate(shard.meta["coders"])
+        Dictionary(
+            Crosscoder.from_tensors(**under(f"{n}/coder/"), **kind), size, **under(f"{n}/own/")
+        )
+        for n, (kind, size) in enumerate(
+            zip(shard.meta["coders"], shard.meta["sizes"], strict=True)
+        )
     ]

@@ -52,11 +52,11 @@ def _fit(pair: Pair) -> list[Dictionary]:
     random = torch.Generator().manual_seed(pair.context.seed)
     halves = list(zip(_divided(old, random), _divided(later, random), strict=True))
     samples = [Sample(pair.rows("train", old), pair.rows("train", later)) for old, later in halves]
-    coders = fit_crosscoders(samples, pair.context.seed, pair.context.manifest.latents)
+    fits = fit_crosscoders(samples, pair.context.seed, pair.context.manifest.latents)
     images = [old | later for old, later in halves]
     return [
-        _gauged(pair, coder, samples[n % 2], images[n % 2], pair.ends if n else pair.span)
-        for n, coder in enumerate(coders)
+        _gauged(pair, coder, features, samples[n % 2], images[n % 2], pair.ends if n else pair.span)
+        for n, (coder, features) in enumerate(fits)
     ]
 
 
@@ -66,7 +66,12 @@ def _divided(images: Selection, random: torch.Generator) -> list[Selection]:
 
 
 def _gauged(
-    pair: Pair, coder: Crosscoder, sample: Sample, images: Selection, span: Sequence[int]
+    pair: Pair,
+    coder: Crosscoder,
+    features: int,
+    sample: Sample,
+    images: Selection,
+    span: Sequence[int],
 ) -> Dictionary:
     """Scale each live latent to unit RMS, on the old task or the later ones, whichever uses it
     more, and find its direction at each checkpoint by least squares."""
@@ -77,15 +82,19 @@ def _gauged(
     scale = 1 / torch.maximum(old, later)[live]
     latents = latents[:, live] * scale
 
+    # The regression is solved once, and each checkpoint then costs one product.
+    centred = (latents - latents.mean(0)).double()
+    scatter = centred.T @ centred
+    solver = (torch.linalg.pinv(scatter, rtol=1e-8, hermitian=True) @ centred.T).float()
     directions, explained = [], []
     for checkpoint in span:
         h = pair.stored(checkpoint, "train", images).flatten(0, 1)
-        phi = crosscoders.least_squares([(latents, h)])[0] if len(live) else h[:0]
-        directions.append(phi)
-        explained.append(((latents @ phi).var(0).sum() / h.var(0).sum()).nan_to_num(1))
+        directions.append(phi := solver @ h.sub_(h.mean(0)))
+        explained.append(((scatter.float() @ phi * phi).sum() / h.norm() ** 2).nan_to_num(1))
     means, used = torch.stack([pair.means[s] for s in pair.ends]), (old >= later / 4)[live]
+    size = int((live < features).sum())
     return Dictionary(
-        coder, means, live, scale, torch.stack(directions), torch.stack(explained), used
+        coder, size, means, live, scale, torch.stack(directions), torch.stack(explained), used
     )
 
 

@@ -92,7 +92,9 @@ class Pair:
             return [x for t in images for x in context.parts(keys[t], name, images[t])]
 
         values, places = torch.cat(gathered("values")).to(mean.device), gathered("positions")
-        return values - centred * (mean[torch.cat(places)] if places else mean.mean(0))
+        if not centred:
+            return values
+        return values.sub_(mean[torch.cat(places)] if places and len(mean) > 1 else mean.mean(0))
 
     def rows(
         self, split: Split, images: Selection, centred: bool = True

@@ -15,7 +15,11 @@ def strength(directions: Float[Tensor, "*batch feature width"]) -> Float[Tensor,
 def capacity(directions: Float[Tensor, "*batch feature width"]) -> Float[Tensor, "*batch feature"]:
     """The share of a dimension that each feature has to itself (Scherlis et al., 2022)."""
     phi = directions.double()
-    interference = ((phi @ (phi.mT @ phi)) * phi).sum(-1)  # Σ_j (φ_i·φ_j)², without the Gram matrix
+    # Σ_j (φ_i·φ_j)², by way of the smaller of the two square matrices.
+    if phi.shape[-2] <= phi.shape[-1]:
+        interference = (phi @ phi.mT).square().sum(-1)
+    else:
+        interference = (phi @ (phi.mT @ phi) * phi).sum(-1)
     own = phi.square().sum(-1).square()
     return torch.where(interference > 0, own / interference, 0).to(directions.dtype)
 

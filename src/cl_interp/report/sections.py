@@ -115,7 +115,8 @@ def _tasks(context: Context, main: pd.DataFrame) -> Section:
 
 def _quality(context: Context) -> Section:
     tables = context.findings["features"].tables
-    table = tables["dictionaries"].set_index(PAIR_COLUMNS)[["design", "live", "l0", "fvu"]]
+    table = tables["dictionaries"].set_index(PAIR_COLUMNS)
+    table = table[["design", "features", "l0", "background_variance", "fvu"]]
     finding = (
         f"The dictionaries leave at most {table.fvu.max():.1%} of the variance on test images "
         "unexplained"
@@ -133,15 +134,21 @@ def _quality(context: Context) -> Section:
         table["stable"] = (
             (features.stability > STABLE).groupby([features[x] for x in PAIR_COLUMNS]).mean()
         )
-    names = {"live": "features", "l0": "active at once", "fvu": "unexplained variance"}
+    names = {
+        "background_variance": "background",
+        "l0": "active at once",
+        "fvu": "unexplained variance",
+    }
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
         "Each dictionary was fitted twice, on disjoint images. TopK is used where the two fits "
-        "agree on it, and otherwise the two signs of independent components. Spliced is the "
+        "agree on it, and otherwise the two signs of independent components. Background is the "
+        "share of the explained variance in components too faint to be features. Spliced is the "
         "change in a checkpoint's accuracy when the reconstruction replaces its activations. "
         "Spread is between the fits, and covers a rival TopK fit where components are used."
     )
     formats = dict.fromkeys(shown.columns[5:], "z.1f") | {
+        "background": ".0%",
         "unexplained variance": ".1%",
         "stable": ".0%",
     }

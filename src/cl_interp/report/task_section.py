@@ -93,10 +93,23 @@ def _trust(shown: pd.DataFrame, quality: pd.Series) -> str:
             f"{stable} of the {len(shown)} {kind} features come back in an independent fit "
             f"(stability over {STABLE})."
         )
-    return (
-        f"{verdict} The dictionary has {quality.live} features and leaves {quality.fvu:.1%} of the "
+    verdict += (
+        f" The dictionary has {quality.features} features and leaves {quality.fvu:.1%} of the "
         "variance unexplained."
     )
+    if quality.background:
+        verdict += (
+            f" Of what it explains, {quality.background_variance:.0%} is background, too faint to "
+            "divide into features; the account covers that too."
+        )
+    if quality.background and pd.notna(quality.background_blame):
+        mostly = quality.background_blame > max(quality.features_blame, 0)
+        verdict += (
+            f" Blame sums to {quality.features_blame:z.2f} over the features and "
+            f"{quality.background_blame:z.2f} over the background"
+            f"{', so these features tell the lesser part of the story' * bool(mostly)}."
+        ).replace("-", "−")
+    return verdict
 
 
 def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:

@@ -51,3 +51,36 @@ def test_a_live_restoration_scores_what_the_table_says(tmp_path):
         "edit == 'restore' and order == 'blame' and features == 10"
     )
     assert (logits[:, :2].argmax(1) == labels).double().mean() == pytest.approx(row.accuracy.item())
+
+
+def test_the_background_is_in_the_account_and_in_no_list_of_features(tmp_path):
+    """Dense activations, in which only the faint units tell the classes apart, and then turn."""
+    torch.manual_seed(0)
+    scales = torch.cat([3 * 0.95 ** torch.arange(24), torch.full((40,), 0.6)])
+    before = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False), torch.nn.Linear(64, 2))
+    before[0].weight.data, before[1].bias.data = scales.diag(), torch.zeros(2)
+    before[1].weight.data = torch.eye(64)[[30, 31]]
+    after = copy.deepcopy(before)
+    after[0].weight.data[24:] = before[0].weight.data[24:].roll(2, 0)
+
+    def split(count):
+        inputs = torch.randn(count, 64)
+        return torch.utils.data.TensorDataset(inputs, inputs[:, 30:32].argmax(1))
+
+    tasks = [cl_interp.Task(split(4000), split(1000)) for _ in range(2)]
+    study = cl_interp.Study(
+        scenario="domain", tasks=tasks, checkpoints=[before, after], analyses=[], check=False
+    )
+    result = cl_interp.run(study, tmp_path)
+    (account,), quality = result.summary["accounts"], result.tables["dictionaries"].iloc[0]
+    assert account["causes"]["rotation"] > 0.9 * account["lost"] > 0.4
+    counts = (
+        result.features.feature.nunique(),
+        result.latents(0).shape[1],
+        len(result.directions(0)),
+    )
+    assert (
+        set(counts) == {quality.features} == {result.tables["restoration"].features.max()} == {32}
+    )
+    assert quality.background_blame > 10 * abs(quality.features_blame)
+    assert "the lesser part of the story" in result.html()

@@ -1,6 +1,6 @@
 import torch
 
-from cl_interp.dictionaries.components import skewed_rotation
+from cl_interp.dictionaries.components import component_crosscoder, skewed_rotation
 from cl_interp.dictionaries.design import fit_crosscoders
 from cl_interp.dictionaries.encoding import encode
 from cl_interp.dictionaries.sample import Sample
@@ -23,7 +23,7 @@ def test_sparse_features_in_superposition_get_a_topk_crosscoder_that_finds_them(
     torch.manual_seed(0)
     true = (torch.rand(12_000, 48) < 0.06) * (0.5 + torch.rand(12_000, 48))
     rows = (true @ torch.randn(48, 24))[:, None].expand(-1, 2, -1)
-    coders = fit_crosscoders(samples(rows), seed=0, latents=None)
+    coders = [coder for coder, _ in fit_crosscoders(samples(rows), seed=0, latents=None)]
     assert [coder.kind for coder in coders] == ["topk", "topk"]
     assert (match(true, encode(coders[0], rows)).stability > 0.8).float().mean() >= 0.95
 
@@ -35,13 +35,29 @@ def test_dense_activations_get_components_that_are_stable_and_fire_on_under_half
         * torch.tensor([8.0, 5, 3, *[0.7] * 9])
         @ torch.linalg.qr(torch.randn(24, 12)).Q.T
     ).view(-1, 2, 12)
-    ours, theirs, rival = (coder.encode(rows) for coder in fit_crosscoders(samples(rows), 0, None))
+    fits = fit_crosscoders(samples(rows), 0, None)
+    ours, theirs, rival = (coder.encode(rows)[:, :features] for coder, features in fits)
     assert (
         (match(ours, theirs).stability > 0.95).sum()
         >= 6
         > (match(rival, theirs).stability > 0.95).sum()
     )
     assert (ours > 0).float().mean(0).max() < 0.5
+
+
+def test_faint_components_are_background_unless_they_are_clearly_one_sided():
+    torch.manual_seed(0)
+    sources = torch.randn(12_000, 40) * 0.93 ** torch.arange(40)
+    sources[:, -1] = (torch.rand(12_000) < 0.05) * 0.7
+    rows = (sources @ torch.linalg.qr(torch.randn(48, 40)).Q.T).view(-1, 2, 24)
+    coder, features = component_crosscoder(samples(rows)[0], damped=True)
+    latents = coder.encode(rows)
+    assert features == 2 * 17 < latents.shape[1]
+    found = match(sources, latents[:, :features]).stability
+    assert found[:10].min() > 0.6 > found[22:-1].max() and found[-1] > 0.8
+    alone = latents * (torch.arange(latents.shape[1]) < features)
+    whole, partial = ((rows - coder.decode(z)).var(0).sum() for z in (latents, alone))
+    assert whole < 0.04 * rows.var(0).sum() and whole < partial / 3
 
 
 def test_the_leading_axes_of_wide_activations_are_the_exact_ones():
