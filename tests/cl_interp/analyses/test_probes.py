@@ -31,6 +31,13 @@ def test_probabilities_match_scikit_learn(classes, c):
     assert np.abs(fit_probe(h, y, c=c)(h).softmax(1).numpy() - expected).max() < 0.01
 
 
+def test_a_probe_on_fewer_images_than_dimensions_matches_scikit_learn():
+    random = torch.Generator().manual_seed(0)
+    h, y = torch.randn(230, 80, generator=random) + 3, torch.arange(30) % 3
+    expected = reference(h[:30], y, c=1.0).predict_proba(h.numpy())
+    assert np.abs(fit_probe(h[:30], y, c=1.0)(h).softmax(1).numpy() - expected).max() < 0.01
+
+
 def test_accuracy_on_separable_digits_with_dead_pixels_matches_scikit_learn():
     h, y = (torch.tensor(x) for x in load_digits(return_X_y=True))
     h = h.float() / 16

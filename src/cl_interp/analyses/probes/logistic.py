@@ -14,6 +14,8 @@ from cl_interp.models.readouts import Head
 NEVER = -1e9
 """The bias of an output that has no training image."""
 _MAX_STEPS = 2000
+_NEW_METRIC = (0, 4, 16, 64, 256, 1024)
+"""The steps at which the Hessian is approximated anew."""
 
 
 @torch.no_grad()
@@ -37,8 +39,14 @@ def fit_probe(
     x[:, -1] = unit = max(1.0, float(x.norm()) / x.numel() ** 0.5)
     # With two classes scikit-learn penalises the difference of the rows, which is twice as much.
     ridge = (2 if len(classes) == 2 else 1) / (c * len(x))
-    rows = _minimise(x, places, len(classes), ridge, tolerance)
-    weight = x.new_zeros(outputs or int(classes[-1]) + 1, x.shape[1] - 1)
+    if len(x) < features.shape[1]:  # the weights lie in the span of the images
+        basis, coordinates = torch.linalg.qr(x[:, :-1].T)
+        x = torch.cat([coordinates.T, x[:, -1:]], 1)
+        rows = _minimise(x, places, len(classes), ridge, tolerance)
+        rows = torch.cat([rows[:, :-1] @ basis.T, rows[:, -1:]], 1)
+    else:
+        rows = _minimise(x, places, len(classes), ridge, tolerance)
+    weight = x.new_zeros(outputs or int(classes[-1]) + 1, features.shape[1])
     bias = x.new_full((len(weight),), NEVER)
     weight[classes], bias[classes] = rows[:, :-1], unit * rows[:, -1] - rows @ centre
     return Head(weight, bias)
@@ -61,7 +69,7 @@ def _minimise(x: Tensor, places: Tensor, classes: int, ridge: float, tolerance: 
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=10)
     move = before = weights
     for step in range(_MAX_STEPS):
-        if step.bit_count() <= 1 and step != 1:
+        if step in _NEW_METRIC:
             solve = _inverse_hessian(x, p, ridge)
         gradient = p.scatter_add_(0, places[None], minus_ones) @ x / len(x) + penalties * weights
         if (curvature := _dot(move, change := gradient - before)) > 0:
@@ -94,8 +102,8 @@ def _inverse_hessian(x: Tensor, p: Tensor, ridge: float) -> Callable[[Tensor], T
     a = a.clamp(min=1e-2 * a[-1].abs() + 1e-30)
     b = (h.T * shares.to(h) @ h).double()
     b.diagonal().mul_(1 + len(b) * torch.finfo(h.dtype).eps).add_(ridge / a.mean())
-    over_a, factor = (left / a @ left.T).to(x), torch.linalg.cholesky(b).to(x)
-    return lambda g: torch.cholesky_solve((over_a @ g).T, factor).T.contiguous()
+    over_a, over_b = (left / a @ left.T).to(x), torch.linalg.cholesky(b).cholesky_inverse().to(x)
+    return lambda g: over_a @ g @ over_b
 
 
 def _quasi_newton(
