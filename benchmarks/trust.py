@@ -95,7 +95,7 @@ def main(folder: Path) -> None:
             scores(run, other, account)
             for run, other in (runs, runs[::-1])
             for account in run.summary["accounts"]
-        )
+        ).astype(float)
     table.loc["mean"] = table.mean()
     print(table.round(2).to_string())
 

@@ -24,14 +24,18 @@ _ROWS = 2**13
 def feature_table(
     pair: Pair, fits: Sequence[Dictionary], ranked: Sequence[Ranking], trial: Mapping[str, Tensor]
 ) -> tuple[pd.DataFrame, Thresholds]:
-    """The first fit's features, and the thresholds that the second fit's noise sets for fates."""
+    """The first fit's features, and the thresholds that the second fit's noise sets for fates.
+    A stable feature's last fate follows from the mean of its change in the two fits."""
     fit, ranking = fits[0].without_background(), ranked[0].first(fits[0].size)
     phi, matches = fit.directions, _matches(pair, [x.without_background() for x in fits[:2]], trial)
     stable = matches.stability > STABLE
+    partners = matches.partner[stable]
     ours, theirs = (_changes(f, r, -1) for f, r in zip(fits[:2], ranked[:2], strict=True))
-    least = thresholds(
-        Changes(*(x[stable] for x in ours)), Changes(*(x[matches.partner[stable]] for x in theirs))
-    )
+    ours, theirs = Changes(*(x[stable] for x in ours)), Changes(*(x[partners] for x in theirs))
+    least = thresholds(ours, theirs)
+    steps = [_changes(fits[0], ranked[0], s) for s in range(len(pair.span))]
+    for change, *both in zip(steps[-1], ours, theirs, strict=True):
+        change[stable] = torch.stack(both).nanmean(0)
     by_checkpoint = {
         "strength": geometry.strength(phi),
         "capacity": geometry.capacity(fits[0].directions)[:, : fit.size],
@@ -47,7 +51,7 @@ def feature_table(
             "feature": np.tile(np.arange(phi.shape[1]), len(pair.span)),
             "checkpoint": np.repeat(pair.span, phi.shape[1]),
             **{name: values.flatten().cpu().numpy() for name, values in by_checkpoint.items()},
-            "fate": _fates(fits[0], ranked[0], least),
+            "fate": _fates(fit, steps, least),
         }
     )
     by_feature = recovery_table(pair, fit.features).assign(
@@ -67,19 +71,19 @@ def _changes(fit: Dictionary, ranking: Ranking, later: int) -> Changes:
     return Changes(*(x[: fit.size] for x in found))
 
 
-def _fates(fit: Dictionary, ranking: Ranking, least: Thresholds) -> list[str]:
+def _fates(fit: Dictionary, steps: Sequence[Changes], least: Thresholds) -> list[str]:
     """At each checkpoint in turn. Least squares shortens directions where the features explain
     less, so between the ends a feature must fade by more than that to count as faded."""
     shrinkage = (
         (fit.explained[[0, -1]].min() / fit.explained).log().div(2).nan_to_num(0).clamp(0, 2)
     )
     found = []
-    for s, allowed in enumerate(shrinkage.tolist()):
-        named = fates(_changes(fit, ranking, s), replace(least, fading=least.fading + allowed))
+    for change, allowed in zip(steps, shrinkage.tolist(), strict=True):
+        named = fates(change, replace(least, fading=least.fading + allowed))
         # What changes in a feature that the old task hardly uses is the later tasks moving in.
         found += [
             x if old or x == "kept" else "new"
-            for x, old in zip(named, fit.old[: fit.size].tolist(), strict=True)
+            for x, old in zip(named, fit.old.tolist(), strict=True)
         ]
     return found
 

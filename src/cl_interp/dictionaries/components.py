@@ -8,7 +8,7 @@ from cl_interp.dictionaries.sample import MAX_AXES, NEARLY_ALL, Sample
 from cl_interp.features.geometry import unit
 from crosscoders import Crosscoder
 
-FIRING = 0.4
+FIRING = 0.43
 """The largest share of the old task's rows on which a feature fires."""
 MAX_ROTATED = 48
 FAINT = 0.05

@@ -50,13 +50,13 @@ def changes(
 
 
 def thresholds(fit: Changes, partners: Changes) -> Thresholds:
-    """Twice the standard deviation of each change, from the same features in two fits."""
+    """Twice the standard error of each change's mean over two fits, from the same features in both."""
 
     def above_noise(name: str) -> float:
         gaps = (getattr(fit, name) - getattr(partners, name)).abs()
         gaps = gaps[gaps.isfinite()]
-        # The median gap between two normal draws is 0.954 of their standard deviation.
-        noise = 2 * float(gaps.median()) / 0.954 if len(gaps) else 0.0
+        # The median gap between two normal draws is 1.349 standard errors of their mean.
+        noise = 2 * float(gaps.median()) / 1.349 if len(gaps) else 0.0
         return max(noise, getattr(Thresholds, name))
 
     return Thresholds(above_noise("fading"), above_noise("misalignment"), above_noise("overlap"))

@@ -41,14 +41,14 @@ def test_repair_reads_no_old_image_outside_the_buffer(tmp_path):
         every older row that is not in the buffer then turns into nonsense."""
         now, guarded = 0, copy.copy(context)
 
-        def batches(checkpoint, task, split, site):
+        def batches(checkpoint, task, split, site, rows):
             nonlocal now
             assert split == "train"
             now = max(now, checkpoint, task)
             h = torch.cat(list(context.batches(checkpoint, task, split, site)))
             if task < now:
                 h[~torch.isin(context.rows(task, split).ids, torch.tensor(allowed[now]))] = 1e3
-            return [h]
+            return [h[rows]]
 
         guarded.batches = batches
         return guarded

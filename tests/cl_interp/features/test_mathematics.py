@@ -92,14 +92,14 @@ def test_each_fate_and_swapping_the_checkpoints_swaps_deleted_and_new():
     assert fates(changes(torch.stack([after, before]), readouts))[4:] == ["new", "deleted"]
 
 
-def test_thresholds_are_two_standard_deviations_of_the_noise():
+def test_thresholds_are_two_standard_errors_of_the_mean_of_two_fits():
     torch.manual_seed(0)
     fit, other = (
         Changes(*(torch.randn(20_000) * sd for sd in (0.5, 9, 0.01, 1))) for _ in range(2)
     )
     least = thresholds(fit, other)
     assert (least.fading, least.misalignment, least.overlap) == pytest.approx(
-        (1, 18, np.log(1.25)), rel=0.05
+        (1 / 2**0.5, 18 / 2**0.5, np.log(1.25)), rel=0.05
     )
 
 
