@@ -17,7 +17,7 @@ from cl_interp.features.fates import Thresholds
 
 
 def account_row(pair: Pair, trial: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The causes as the mean of the two independent fits, with their spread and intervals.
+    """The causes as the mean of the two halves' fits, with their spread and intervals.
 
     The split between fading and rotation depends on the kind of dictionary, so their spread and
     intervals also cover the rival's.
@@ -94,7 +94,7 @@ def restoration_table(pair: Pair, ranking: Ranking, trial: Mapping[str, Tensor])
     ]
     for kind, s in (("restore", pair.after), ("damage", pair.before)):
         untouched = float(pair.context.right(s, pair.task).double().mean())
-        rows += [(kind, order, 0, untouched) for order in ("blame", "variance", "random")]
+        rows += [(kind, order, 0, untouched) for order in ("blame", "own", "variance", "random")]
     table = pd.DataFrame(rows, columns=["edit", "order", "features", "accuracy"])
     return table.groupby(["edit", "order", "features"], as_index=False).mean()
 

@@ -15,7 +15,7 @@ from cl_interp.dictionaries.pair import Pair
 from cl_interp.features import geometry
 from cl_interp.features.fates import Changes, Thresholds, changes, fates, thresholds
 from cl_interp.features.recovery import recovery, verdicts
-from cl_interp.features.stability import STABLE, Matches, match
+from cl_interp.features.stability import STABLE, replicate
 
 HULL_POINTS = 32
 _ROWS = 2**13
@@ -24,18 +24,14 @@ _ROWS = 2**13
 def feature_table(
     pair: Pair, fits: Sequence[Dictionary], ranked: Sequence[Ranking], trial: Mapping[str, Tensor]
 ) -> tuple[pd.DataFrame, Thresholds]:
-    """The first fit's features, and the thresholds that the second fit's noise sets for fates.
-    A stable feature's last fate follows from the mean of its change in the two fits."""
+    """The reported features, and the thresholds that the noise between halves sets for fates."""
     fit, ranking = fits[0].without_background(), ranked[0].first(fits[0].size)
-    phi, matches = fit.directions, _matches(pair, [x.without_background() for x in fits[:2]], trial)
-    stable = matches.stability > STABLE
-    partners = matches.partner[stable]
-    ours, theirs = (_changes(f, r, -1) for f, r in zip(fits[:2], ranked[:2], strict=True))
-    ours, theirs = Changes(*(x[stable] for x in ours)), Changes(*(x[partners] for x in theirs))
-    least = thresholds(ours, theirs)
-    steps = [_changes(fits[0], ranked[0], s) for s in range(len(pair.span))]
-    for change, *both in zip(steps[-1], ours, theirs, strict=True):
-        change[stable] = torch.stack(both).nanmean(0)
+    phi, (stability, partners) = fit.directions, _replicated(pair, fits[:3], trial)
+    halves = [
+        Changes(*(x[matches[stability > STABLE]] for x in _changes(fits[n], ranked[n], -1)))
+        for n, matches in enumerate(partners, 1)
+    ]
+    least = thresholds(*halves)
     by_checkpoint = {
         "strength": geometry.strength(phi),
         "capacity": geometry.capacity(fits[0].directions)[:, : fit.size],
@@ -45,17 +41,18 @@ def feature_table(
         "blame": ranking.blame,
         "blame_old": ranking.blame_old,
         "blame_new": ranking.blame - ranking.blame_old,
+        "blame_own": ranking.blame_own,
     }
     table = pd.DataFrame(
         {
             "feature": np.tile(np.arange(phi.shape[1]), len(pair.span)),
             "checkpoint": np.repeat(pair.span, phi.shape[1]),
             **{name: values.flatten().cpu().numpy() for name, values in by_checkpoint.items()},
-            "fate": _fates(fit, steps, least),
+            "fate": _fates(fits[0], ranked[0], least),
         }
     )
     by_feature = recovery_table(pair, fit.features).assign(
-        stability=matches.stability.cpu().numpy(),
+        stability=stability.cpu().numpy(),
         frequency=trial["firing"].mean(0).numpy(),
         supports=pd.Series(ranking.supports, dtype="string"),
     )
@@ -71,32 +68,31 @@ def _changes(fit: Dictionary, ranking: Ranking, later: int) -> Changes:
     return Changes(*(x[: fit.size] for x in found))
 
 
-def _fates(fit: Dictionary, steps: Sequence[Changes], least: Thresholds) -> list[str]:
+def _fates(fit: Dictionary, ranking: Ranking, least: Thresholds) -> list[str]:
     """At each checkpoint in turn. Least squares shortens directions where the features explain
     less, so between the ends a feature must fade by more than that to count as faded."""
     shrinkage = (
         (fit.explained[[0, -1]].min() / fit.explained).log().div(2).nan_to_num(0).clamp(0, 2)
     )
     found = []
-    for change, allowed in zip(steps, shrinkage.tolist(), strict=True):
-        named = fates(change, replace(least, fading=least.fading + allowed))
+    for s, allowed in enumerate(shrinkage.tolist()):
+        named = fates(_changes(fit, ranking, s), replace(least, fading=least.fading + allowed))
         # What changes in a feature that the old task hardly uses is the later tasks moving in.
         found += [
             x if old or x == "kept" else "new"
-            for x, old in zip(named, fit.old.tolist(), strict=True)
+            for x, old in zip(named, fit.old[: fit.size].tolist(), strict=True)
         ]
     return found
 
 
-def _matches(pair: Pair, fits: Sequence[Dictionary], trial: Mapping[str, Tensor]) -> Matches:
+def _replicated(
+    pair: Pair, fits: Sequence[Dictionary], trial: Mapping[str, Tensor]
+) -> tuple[Tensor, ...]:
     """Over the old task's test images, or the later tasks' for the features that those brought."""
-    old = match(*(trial[f"latents {n}"].to(pair.context.device) for n in range(2)))
+    old = replicate(*(trial[f"latents {n}"].to(pair.context.device) for n in range(3)))
     rows = pair.rows("test", pair.select(pair.span[1:], "test", _ROWS))
-    later = match(*(fit.features(rows) for fit in fits))
-    home = fits[0].old
-    return Matches(
-        old.stability.where(home, later.stability), old.partner.where(home, later.partner)
-    )
+    later = replicate(*(fit.without_background().features(rows) for fit in fits))
+    return tuple(x.where(fits[0].old[: fits[0].size], y) for x, y in zip(old, later, strict=True))
 
 
 def _hull_ratios(pair: Pair, fit: Dictionary) -> Tensor:

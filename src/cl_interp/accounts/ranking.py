@@ -29,17 +29,16 @@ class Ranking:
     """Its part of the fall in mean margin."""
     blame_old: Float[Tensor, "checkpoint feature"]
     """The same among the earlier checkpoint's classes; the rest is lost to new ones."""
+    blame_own: Float[Tensor, "checkpoint feature"]
+    """The part that is due to its own change, and which restoring it can therefore win back."""
     supports: list[str]
     """The class that it supported most, where the head is linear."""
 
     def first(self, count: int) -> "Ranking":
         """That of the first features alone."""
-        mean, readouts, blame, blame_old = (
-            x[:, :count] for x in (self.mean, self.readouts, self.blame, self.blame_old)
-        )
-        return Ranking(
-            mean, self.variance[:count], readouts, blame, blame_old, self.supports[:count]
-        )
+        names = ("mean", "readouts", "blame", "blame_old", "blame_own")
+        cut = {name: getattr(self, name)[:, :count] for name in names}
+        return Ranking(**cut, variance=self.variance[:count], supports=self.supports[:count])
 
 
 def rank(pair: Pair, fits: Sequence[Dictionary], readouts: dict[int, Readout]) -> list[Ranking]:
@@ -79,6 +78,7 @@ def _ranking(
         torch.stack([means.get((name, s), undefined) for s in span]) for name in ("zg", "zg old")
     )
     blame, blame_old = ((x * fit.directions).sum(2) for x in (pull, pull_old))
+    blame_own = (pull * (fit.directions[0] - fit.directions)).sum(2)
     spread = (means["z²"] - means["z"].square()).clamp_min(0).sum(0)
     heads: list[Any] = [readouts.get(s) for s in span]
     supports, choices = [], pair.context.layout.choices(pair.task, pair.before)
@@ -89,6 +89,5 @@ def _ranking(
         names = [pair.context.layout.name(output, pair.task) for output in choices[own].tolist()]
         pull_old, supports = rows[:, best], [names[i] for i in best.tolist()]
     variance = spread * fit.directions[0].square().sum(1)
-    return Ranking(
-        means["z"], variance, pull_old, blame[0] - blame, blame_old[0] - blame_old, supports
-    )
+    blames = blame[0] - blame, blame_old[0] - blame_old, blame_own
+    return Ranking(means["z"], variance, pull_old, *blames, supports)

@@ -34,6 +34,7 @@ def edits(pair: Pair, ranking: Ranking) -> list[Edit]:
     inner = pair.info.positions > 1
     counts = (3, 10, 30) if inner else (1, 2, 3, 5, 10, 20, 50, 100)
     orders = rankings(ranking.blame[-1], ranking.variance, 1 if inner else 10, pair.context.seed)
+    orders.append(("own", ranking.blame_own[-1].argsort(descending=True, stable=True)))
     return [
         Edit(kind, name, count, order[:count])
         for kind in ("restore", "damage")
@@ -64,9 +65,9 @@ def try_out(
         y, found = targets[rows], {}
         latents = [fit.encode(h[a], h[b]) for fit in fits]
         for n, (fit, ranking, z) in enumerate(zip(fits, ranked, latents, strict=True)):
-            if n < 2:
+            if n < 3:
                 found[f"latents {n}"] = z[..., : fit.size].mean(1)
-            if readouts:
+            if readouts and n:  # the account is drawn up by the halves, and by any rival
                 sides = (
                     Side(h[s], pair.means[s], fit.directions[end], judge(s, a, y))
                     for end, s in ((0, a), (-1, b))

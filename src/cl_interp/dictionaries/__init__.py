@@ -1,1 +1,1 @@
-"""The second stage: two independent crosscoders for each old task and site."""
+"""The second stage: a crosscoder for each old task and site, and two that check it."""

@@ -39,7 +39,7 @@ def component_crosscoder(sample: Sample, damped: bool) -> tuple[Crosscoder, int]
     named = skewed[order] | (torch.arange(rank) < (STRONGEST if damped else rank))
     order, features = torch.cat([order[named], order[~named]]), 2 * int(named.sum())
 
-    signed, old = (_both_signs(x[order]) for x in (components, values[:, : len(sample.old)]))
+    signed, old = (_both_signs(x[order]) for x in (components, values[:, : sample.old]))
     cuts = old.median(1).values
     high = old[:features].kthvalue(int((1 - FIRING) * old.shape[1]) + 1).values
     cuts[:features] = torch.maximum(high, cuts[:features] + 0.1)

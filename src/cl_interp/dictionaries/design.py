@@ -23,29 +23,35 @@ TRUSTED = {"topk": 0.7, "components": 0.9}
 
 
 def fit_crosscoders(
-    samples: Sequence[Sample], seed: int, latents: int | None
+    whole: Sample, halves: Sequence[Sample], seed: int, latents: int | None
 ) -> list[tuple[Crosscoder, int]]:
-    """A crosscoder of one design for each of two samples; with `latents` given, a plain TopK one.
-    Each comes with the number of its latents, from the first, that may be features.
+    """The crosscoder to report, and one of its design for each half. Each comes with the number of
+    its latents, from the first, that may be features. `latents` forces a plain TopK design.
 
-    Where neither fine design is trusted, a third is a small TopK crosscoder of the first sample: a
-    rival that shows how much of an account is owed to the design.
+    Where the halves agree on a fine design, the first half's is reported. Otherwise images are too
+    scarce to spare, and components are fitted to the whole. A small TopK crosscoder then follows,
+    as a rival that shows how much of an account is owed to the design.
     """
+    if coders := _fine(halves, seed, latents):
+        return [(coder, len(coder.bias)) for coder in (coders[0], *coders)]
+    k = halves[0].rank(0.9, 16)
+    rival = _plain(halves[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed))
+    return [*(component_crosscoder(x, damped=True) for x in (whole, *halves)), (rival, 8 * k)]
+
+
+def _fine(halves: Sequence[Sample], seed: int, latents: int | None) -> list[Crosscoder]:
     if latents:
-        configs = (Config(latents=latents, seed=2 * seed + n) for n in range(len(samples)))
-        return [(coder, latents) for coder in map(_plain, samples, configs)]
-    sparse = SparseFits(samples, seed)
-    if agreement(sparse.quick(), samples) >= PROMISING:
+        return [_plain(x, Config(latents=latents, seed=2 * seed + n)) for n, x in enumerate(halves)]
+    sparse = SparseFits(halves, seed)
+    if agreement(sparse.quick(), halves) >= PROMISING:
         coders = sparse.full()
-        if agreement(coders, samples) >= TRUSTED["topk"]:
-            return [(coder, len(coder.bias)) for coder in coders]
-    if all(sample.rank(NEARLY_ALL, MAX_ROTATED + 1) <= MAX_ROTATED for sample in samples):
-        fits = [component_crosscoder(sample, damped=False) for sample in samples]
-        if agreement([coder for coder, _ in fits], samples) >= TRUSTED["components"]:
-            return fits
-    k = samples[0].rank(0.9, 16)
-    rival = _plain(samples[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed))
-    return [*(component_crosscoder(sample, damped=True) for sample in samples), (rival, 8 * k)]
+        if agreement(coders, halves) >= TRUSTED["topk"]:
+            return coders
+    if all(half.rank(NEARLY_ALL, MAX_ROTATED + 1) <= MAX_ROTATED for half in halves):
+        coders = [component_crosscoder(half, damped=False)[0] for half in halves]
+        if agreement(coders, halves) >= TRUSTED["components"]:
+            return coders
+    return []
 
 
 def _plain(sample: Sample, config: Config) -> Crosscoder:
@@ -60,7 +66,7 @@ def agreement(coders: Sequence[Crosscoder], samples: Sequence[Sample]) -> float:
     rows = samples[1].rows
     ours, theirs = (encode(coder, rows) for coder in coders)
     energy = energies(coders[0], ours)
-    sparse = (ours[: len(samples[1].old)] > 0).float().mean(0) < 0.5
+    sparse = (ours[: samples[1].old] > 0).float().mean(0) < 0.5
     agreed = energy[sparse & (match(ours, theirs).stability > 0.9)].sum() / energy.sum()
     unexplained = (rows - coders[0].decode(ours)).var(0).sum() / rows.var(0).sum()
     return float(agreed * (1 - unexplained))

@@ -1,4 +1,4 @@
-"""Fitting each pair's two dictionaries, on disjoint images, and keeping them in the store."""
+"""Fitting each pair's dictionaries, and keeping them in the store."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from cl_interp.store.context import Context
 from crosscoders import Crosscoder
 
 ROWS = 2**13
-"""The most rows that one fit takes from the old task, and the most from the later tasks."""
+"""The most rows that each half takes from the old task, and the most from the later tasks."""
 
 
 def crosscode(context: Context, team: Team) -> None:
@@ -38,8 +38,8 @@ def key(pair: Pair) -> str:
 
 
 def dictionaries(pair: Pair) -> list[Dictionary]:
-    """The dictionary whose features are reported, the independent one that checks it, and perhaps
-    a rival of another design."""
+    """The dictionary whose features are reported, the two from disjoint halves of its images that
+    check it, and perhaps a rival of another design."""
     return from_shard(pair.context.shards.read(key(pair)), pair.context.device)
 
 
@@ -50,13 +50,16 @@ def _fit(pair: Pair) -> list[Dictionary]:
     # The later tasks' rows steady the components too, but must not drown the old task's.
     later = pair.select(pair.span[1:], "train", min(2 * ROWS, 4 * count * pair.stored_count))
     random = torch.Generator().manual_seed(pair.context.seed)
-    halves = list(zip(_divided(old, random), _divided(later, random), strict=True))
-    samples = [Sample(pair.rows("train", old), pair.rows("train", later)) for old, later in halves]
-    fits = fit_crosscoders(samples, pair.context.seed, pair.context.manifest.latents)
-    images = [old | later for old, later in halves]
+    halves = zip(_divided(old, random), _divided(later, random), strict=True)
+    images = [old | later, *(old | later for old, later in halves)]
+    samples = [Sample(pair.rows("train", x), len(x[pair.task]) * pair.stored_count) for x in images]
+    fits = fit_crosscoders(
+        samples[0], samples[1:], pair.context.seed, pair.context.manifest.latents
+    )
+    # A rival is fitted to the first half. Only the reported dictionary follows every checkpoint.
     return [
-        _gauged(pair, coder, features, samples[n % 2], images[n % 2], pair.ends if n else pair.span)
-        for n, (coder, features) in enumerate(fits)
+        _gauged(pair, *fit, samples[n], images[n], pair.ends if n else pair.span)
+        for n, fit in zip((0, 1, 2, 1), fits, strict=False)
     ]
 
 
@@ -76,7 +79,7 @@ def _gauged(
     """Scale each live latent to unit RMS, on the old task or the later ones, whichever uses it
     more, and find its direction at each checkpoint by least squares."""
     latents = encode(coder, sample.rows)
-    old, later = (_rms(part) for part in latents.tensor_split([len(sample.old)]))
+    old, later = (_rms(part) for part in latents.tensor_split([sample.old]))
     # A direction fitted to a row or two is noise.
     live = ((latents > 0).sum(0) >= min(5, len(latents) // 4)).nonzero()[:, 0]
     scale = 1 / torch.maximum(old, later)[live]

@@ -17,15 +17,11 @@ MAX_AXES = 128
 
 @dataclass(frozen=True)
 class Sample:
-    """Centred activations at two checkpoints: the old task's rows, and the later tasks'."""
+    """Centred activations at two checkpoints: the old task's rows, and then the later tasks'."""
 
-    old: Float[Tensor, "row 2 width"]
-    later: Float[Tensor, "later 2 width"]
-
-    @cached_property
-    def rows(self) -> Float[Tensor, "all 2 width"]:
-        """Both, in that order."""
-        return torch.cat([self.old, self.later])
+    rows: Float[Tensor, "all 2 width"]
+    old: int
+    """How many of the rows, from the first, are the old task's."""
 
     @cached_property
     def _mean(self) -> Float[Tensor, " input"]:

@@ -49,13 +49,13 @@ def changes(
     return Changes(lengths[0] - lengths[1], angles[1] - angles[0], shares[0] - shares[1], kept)
 
 
-def thresholds(fit: Changes, partners: Changes) -> Thresholds:
-    """Twice the standard error of each change's mean over two fits, from the same features in both."""
+def thresholds(first: Changes, second: Changes) -> Thresholds:
+    """Twice the standard error of each change, from the same features in fits to two halves."""
 
     def above_noise(name: str) -> float:
-        gaps = (getattr(fit, name) - getattr(partners, name)).abs()
+        gaps = (getattr(first, name) - getattr(second, name)).abs()
         gaps = gaps[gaps.isfinite()]
-        # The median gap between two normal draws is 1.349 standard errors of their mean.
+        # A fit to the whole varies as the halves' mean does; their median gap is 1.349 times that.
         noise = 2 * float(gaps.median()) / 1.349 if len(gaps) else 0.0
         return max(noise, getattr(Thresholds, name))
 

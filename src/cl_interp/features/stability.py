@@ -1,4 +1,4 @@
-"""Stability: whether an independent fit finds a feature too."""
+"""Stability: whether independent fits find a feature too."""
 
 from dataclasses import dataclass
 
@@ -30,3 +30,20 @@ def match(latents: Float[Tensor, "row feature"], others: Float[Tensor, "row othe
     """Match two fits' features by their values on the same rows."""
     best = torch.nn.functional.pad(correlations(latents, others), (0, not others.shape[1])).max(1)
     return Matches(best.values.clamp(0, 1), best.indices)
+
+
+def replicate(
+    latents: Float[Tensor, "row feature"],
+    first: Float[Tensor, "row first"],
+    second: Float[Tensor, "row second"],
+) -> tuple[Float[Tensor, " feature"], Int[Tensor, "2 feature"]]:
+    """Each feature's stability, and its match in each of two fits to disjoint halves of its images.
+
+    The halves share images with the feature's own fit but not with each other, so stability is the
+    least of the three correlations among a feature and its two matches.
+    """
+    matches = [match(latents, half) for half in (first, second)]
+    ours, theirs = (found.partner for found in matches)
+    between = torch.nn.functional.pad(correlations(first, second), (0, 1, 0, 1))[ours, theirs]
+    least = torch.stack([between, *(found.stability for found in matches)]).amin(0)
+    return least.clamp_min(0), torch.stack([ours, theirs])

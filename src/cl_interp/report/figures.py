@@ -10,6 +10,7 @@ from cl_interp.features.account import CAUSES
 from cl_interp.report.theme import (
     BLUE,
     CAUSE_COLOURS,
+    GREEN,
     GREY,
     INK,
     ORANGE,
@@ -130,21 +131,25 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
 
 
 def restoration_curves(table: pd.DataFrame, x: str, goal: float) -> go.Figure:
-    """Accuracy against the number of features edited, in order of blame and of both controls."""
+    """Accuracy against the number of features edited, in order of blame and of both controls.
+    The order by each feature's own change is drawn where it makes a difference."""
     styles = {
         "blame": ("most blamed", BLUE),
+        "own": ("by own change", GREEN),
         "variance": ("most variance", ORANGE),
         "random": ("random", GREY),
     }
+    scores = (100 * table.pivot(index="features", columns="order", values="accuracy")).round(2)
     lines = [
         go.Scatter(
-            x=(rows := table[table.order == order]).features.astype(str).tolist(),
-            y=(100 * rows.accuracy).round(2).tolist(),
+            x=scores.index.astype(str).tolist(),
+            y=scores[order].tolist(),
             name=name,
             line_color=colour,
             mode="lines+markers",
         )
         for order, (name, colour) in styles.items()
+        if order != "own" or scores.own.ne(scores.blame).any()
     ]
     figure = themed(*lines, x=x, y="accuracy (%)").update_xaxes(type="category")
     return figure.add_hline(100 * goal, line={"dash": "dot", "width": 1, "color": INK})

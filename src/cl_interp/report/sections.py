@@ -141,7 +141,7 @@ def _quality(context: Context) -> Section:
     }
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
-        "Each dictionary was fitted twice, on disjoint images. TopK is used where the two fits "
+        "Each dictionary is checked by fits to two halves of its images. TopK is used where they "
         "agree on it, and otherwise the two signs of independent components. Background is the "
         "share of the explained variance in components too faint to be features. Spliced is the "
         "change in a checkpoint's accuracy when the reconstruction replaces its activations. "

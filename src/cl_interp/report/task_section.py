@@ -54,8 +54,12 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
         f"{scores['random']:.0%}."
     )
     if scores["blame"] < max(scores["variance"], scores["random"]) - 0.01:
+        said += " So blame fails its causal test here."
+    if scores["own"] > scores["blame"] + 0.01:
         said += (
-            " So blame fails its causal test here: it ranks margins, not what restores accuracy."
+            " Blame also counts what a changed readout, or another rival, makes of a feature. "
+            f"Restoring cannot undo that: the {count} whose own change cost most reach "
+            f"{scores['own']:.0%}."
         )
     return [
         Figure(
@@ -85,12 +89,12 @@ def _trust(shown: pd.DataFrame, quality: pd.Series) -> str:
         verdict = "No feature is to blame."
     elif stable == 0:
         verdict = (
-            f"None of the {len(shown)} {kind} features comes back in an independent fit: treat "
+            f"None of the {len(shown)} {kind} features comes back in independent fits: treat "
             "them as accidents of this dictionary."
         )
     else:
         verdict = (
-            f"{stable} of the {len(shown)} {kind} features come back in an independent fit "
+            f"{stable} of the {len(shown)} {kind} features come back in independent fits "
             f"(stability over {STABLE})."
         )
     verdict += (
@@ -152,6 +156,7 @@ def _table(features: pd.DataFrame, pair: Pair) -> Table:
         "stability": new.stability,
         "blame": new.blame,
         "to new classes": new.blame_new if new.blame_new.any() else None,
+        "by own change": new.blame_own,
         "supports": new.supports,
         "fires on": new.frequency,
         "strength": new.strength,

@@ -70,6 +70,15 @@ def test_blame_is_the_fall_in_margin_that_each_feature_brings(mixed):
     assert found(mixed).blame.tolist() == pytest.approx(expected.tolist(), abs=0.04)
 
 
+def test_a_feature_that_a_new_class_takes_over_has_blame_but_none_of_its_own(mixed, tmp_path):
+    after = Net()
+    after.head.weight.data[2] += 2 * AXES[:, 1]
+    features = found(cl_interp.run(planted.study(after), tmp_path))
+    assert features.blame.idxmax() == 1 and features.blame[1] > 0.2
+    assert set(features.blame_own) == {0}
+    assert found(mixed).blame_own.tolist() == pytest.approx(found(mixed).blame.tolist(), abs=1e-4)
+
+
 def test_restoring_the_blamed_features_beats_both_controls(mixed):
     (account,), table = mixed.summary["accounts"], mixed.tables["restoration"]
     scores = table.query("features == 3").set_index(["edit", "order"]).accuracy

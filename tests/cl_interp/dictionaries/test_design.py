@@ -16,15 +16,17 @@ def test_skewed_sources_are_unmixed():
 
 
 def samples(rows):
-    return [Sample(*half.chunk(2)) for half in rows.chunk(2)]
+    """The whole, and its halves."""
+    whole, *halves = (Sample(x, len(x) // 2) for x in (rows, *rows.chunk(2)))
+    return whole, halves
 
 
 def test_sparse_features_in_superposition_get_a_topk_crosscoder_that_finds_them():
     torch.manual_seed(0)
     true = (torch.rand(12_000, 48) < 0.06) * (0.5 + torch.rand(12_000, 48))
     rows = (true @ torch.randn(48, 24))[:, None].expand(-1, 2, -1)
-    coders = [coder for coder, _ in fit_crosscoders(samples(rows), seed=0, latents=None)]
-    assert [coder.kind for coder in coders] == ["topk", "topk"]
+    coders = [coder for coder, _ in fit_crosscoders(*samples(rows), seed=0, latents=None)]
+    assert [coder.kind for coder in coders] == ["topk"] * 3
     assert (match(true, encode(coders[0], rows)).stability > 0.8).float().mean() >= 0.95
 
 
@@ -35,8 +37,8 @@ def test_dense_activations_get_components_that_are_stable_and_fire_on_under_half
         * torch.tensor([8.0, 5, 3, *[0.7] * 9])
         @ torch.linalg.qr(torch.randn(24, 12)).Q.T
     ).view(-1, 2, 12)
-    fits = fit_crosscoders(samples(rows), 0, None)
-    ours, theirs, rival = (coder.encode(rows)[:, :features] for coder, features in fits)
+    fits = fit_crosscoders(*samples(rows), 0, None)
+    _, ours, theirs, rival = (coder.encode(rows)[:, :features] for coder, features in fits)
     assert (
         (match(ours, theirs).stability > 0.95).sum()
         >= 6
@@ -50,7 +52,7 @@ def test_faint_components_are_background_unless_they_are_clearly_one_sided():
     sources = torch.randn(12_000, 40) * 0.93 ** torch.arange(40)
     sources[:, -1] = (torch.rand(12_000) < 0.05) * 0.7
     rows = (sources @ torch.linalg.qr(torch.randn(48, 40)).Q.T).view(-1, 2, 24)
-    coder, features = component_crosscoder(samples(rows)[0], damped=True)
+    coder, features = component_crosscoder(samples(rows)[1][0], damped=True)
     latents = coder.encode(rows)
     assert features == 2 * 17 < latents.shape[1]
     found = match(sources, latents[:, :features]).stability
@@ -64,5 +66,5 @@ def test_the_leading_axes_of_wide_activations_are_the_exact_ones():
     torch.manual_seed(0)
     half = torch.randn(1500, 300) / torch.arange(1, 301) @ torch.linalg.qr(torch.randn(300, 300)).Q
     exact = torch.linalg.svdvals(half - half.mean(0)).square()
-    found = Sample(*torch.stack([half, 3 * half], 1).chunk(2)).variances
+    found = Sample(torch.stack([half, 3 * half], 1), 750).variances
     torch.testing.assert_close(found[:64], exact[:64] / exact.sum(), rtol=0.01, atol=0)

@@ -14,7 +14,7 @@ from cl_interp.features.alignment import best_rotation
 from cl_interp.features.blame import margin
 from cl_interp.features.fates import Changes, changes, fates, thresholds
 from cl_interp.features.recovery import area_under_curve, recovery
-from cl_interp.features.stability import match
+from cl_interp.features.stability import match, replicate
 
 seeds = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
 
@@ -92,7 +92,7 @@ def test_each_fate_and_swapping_the_checkpoints_swaps_deleted_and_new():
     assert fates(changes(torch.stack([after, before]), readouts))[4:] == ["new", "deleted"]
 
 
-def test_thresholds_are_two_standard_errors_of_the_mean_of_two_fits():
+def test_thresholds_are_two_standard_errors_of_the_halves_mean():
     torch.manual_seed(0)
     fit, other = (
         Changes(*(torch.randn(20_000) * sd for sd in (0.5, 9, 0.01, 1))) for _ in range(2)
@@ -132,3 +132,15 @@ def test_recovery_agrees_with_scikit_learn():
     np.testing.assert_allclose(
         area_under_curve(tied, z > 0), roc_auc_score(z > 0, tied, average=None), atol=1e-6
     )
+
+
+def test_a_feature_that_only_resembles_each_half_is_not_stable():
+    """A fit to the whole can lie between two halves that have nothing in common."""
+    torch.manual_seed(0)
+    shared, first, second = torch.randn(3, 5000, 1)
+    whole = torch.cat([shared, first + second], 1)
+    halves = torch.cat([first, shared], 1), torch.cat([shared, second], 1)
+    assert match(whole, halves[0]).stability[1] > 0.69
+    stability, partners = replicate(whole, *halves)
+    assert stability.tolist() == pytest.approx([1, 0], abs=0.05)
+    assert partners.tolist() == [[1, 0], [0, 1]]
