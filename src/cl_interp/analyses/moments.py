@@ -58,7 +58,7 @@ def class_moments(
         counts = y.bincount(minlength=count).to(h)
         means = h.new_zeros(count, h.shape[1]).index_add(0, y, h) / counts.clamp(min=1)[:, None]
         offsets = h - means[y]
-        spreads = h.new_zeros(count).index_add(0, y, offsets.square().sum(1))
+        spreads = h.new_zeros(count).index_add(0, y, offsets.norm(dim=1).square())
         return Moments(counts, means, spreads, offsets.T @ offsets)
 
     batches = zip(features.split(4096), classes.to(features.device).split(4096), strict=True)

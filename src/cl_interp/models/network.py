@@ -139,6 +139,17 @@ class Network:
         budget = min(max(sum(weight.nbytes for weight in self.model.parameters()), least), most)
         return max(4, min(budget // (4 * max(widest, 1)), 2048))
 
+    @cached_property
+    def fastest_format(self) -> torch.memory_format:
+        """A CPU convolves faster with the channels last, but a forward that calls `view` may not
+        take that."""
+        if self.probe.ndim == 4 and self.device.type == "cpu":
+            with suppress(RuntimeError), torch.no_grad():
+                logits = self.logits(self.probe.to(memory_format=torch.channels_last))
+                if agree(logits, self.probe_logits):
+                    return torch.channels_last
+        return torch.preserve_format
+
     @torch.no_grad()
     def readout(self, site: str) -> Readout | None:
         """The rest of the network after a site, or None if a skip connection bypasses the site.

@@ -171,7 +171,9 @@ class Recording:
         for rows in (
             slice(i, i + network.batch_size) for i in range(0, len(inputs), network.batch_size)
         ):
-            logits, cache = network.run(inputs[rows], sites)
+            logits, cache = network.run(
+                inputs[rows].to(memory_format=network.fastest_format), sites
+            )
             parts[LOGITS].append(logits)
             for site, h in cache.items():
                 sums[site] = h.sum(0).double() + sums.get(site, 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import cl_interp
 from cl_interp import InputError, Study, Task
@@ -203,3 +203,23 @@ def test_outputs_that_fit_other_classes_far_better_stop_the_run(tmp_path):
         model[-1].weight.data, model[-1].bias.data = model[-1].weight[order], model[-1].bias[order]
     with pytest.raises(InputError, match="another matching of outputs"):
         cl_interp.record(replace(study, checkpoints=checkpoints), tmp_path)
+
+
+@pytest.mark.parametrize("flatten", [Tensor.view, Tensor.reshape])
+def test_a_convolutional_map_is_stored_rightly_however_the_model_flattens_it(flatten, tmp_path):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.fc = nn.Conv2d(3, 4, 3), nn.Linear(144, 10)
+
+        def forward(self, x):
+            return self.fc(flatten(self.conv(x), len(x), -1))
+
+    net, tasks = Net(), pictures.tasks(each=10)[:1]
+    study = Study(
+        scenario="class", tasks=tasks, checkpoints=[net], sites=["conv"], tokens="all", check=False
+    )
+    context, inputs = cl_interp.record(study, tmp_path), tasks[0].test.tensors[0]
+    (stored,) = context.batches(0, 0, "test", "conv")
+    torch.testing.assert_close(stored, net.conv(inputs).flatten(2).mT, atol=5e-3, rtol=0)
+    torch.testing.assert_close(context.logits(0, 0, "test"), net(inputs), atol=5e-3, rtol=0)

@@ -8,6 +8,7 @@ from math import nan
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from cl_interp.analyses.collapse.geometry import (
     active_split,
@@ -37,13 +38,12 @@ def compute(context: Context, site: str, decay: float | None) -> Findings:
     parts: dict[str, list[pd.DataFrame]] = {}
     for checkpoint in progress(context.layout.tasks, "Measuring collapse", "checkpoints"):
         view = _View(context, checkpoint, site)
-        moments = [view.moments(task) for task in context.layout.tasks]
-        seen = moments[: checkpoint + 1]
+        seen = [view.moments(task) for task in range(checkpoint + 1)]
         measures = [*view.measures("all", seen)]
         for images, masks in _buffer_subsets(context, checkpoint).items():
             old = [view.moments(task, mask) for task, mask in enumerate(masks)]
             measures += view.measures(images, old, masks)
-        tables = {"measures": pd.DataFrame(measures), "classes": view.classes(moments)}
+        tables = {"measures": pd.DataFrame(measures), "classes": view.classes(seen)}
         for name, table in (tables | _ranks(seen)).items():
             table.insert(0, "checkpoint", checkpoint)
             parts.setdefault(name, []).append(table)
@@ -85,9 +85,21 @@ class _View:
             yield [x.to(self.context.device) for x in (stored.mean(1), values[rows])]
 
     def moments(self, task: int, mask: Tensor | None = None) -> Moments:
+        batches, count = (
+            self.batches(task, mask, self._places(task)),
+            len(self.layout.classes[task]),
+        )
+        return pooled(class_moments(h, y, count) for h, y in batches)
+
+    def means(self, task: int) -> Tensor:
+        """The class means alone, which cost far less. They are NaN for a class with no image."""
+        members = one_hot(self._places(task), len(self.layout.classes[task])).double()
+        parts = (x.T @ h.double() for h, x in self.batches(task, None, members / members.sum(0)))
+        return torch.stack(list(parts)).sum(0)
+
+    def _places(self, task: int) -> Tensor:
         labels, order = torch.tensor(self.layout.classes[task]).sort()
-        places = order[torch.searchsorted(labels, self.context.rows(task, "train").labels)]
-        return pooled(class_moments(h, y, len(labels)) for h, y in self.batches(task, mask, places))
+        return order[torch.searchsorted(labels, self.context.rows(task, "train").labels)]
 
     def measures(
         self, images: str, moments: list[Moments], masks: list[Tensor] | None = None
@@ -120,9 +132,9 @@ class _View:
                 "snr": signal_to_noise(of),
             }
 
-    def classes(self, moments: list[Moments]) -> pd.DataFrame:
+    def classes(self, learned: list[Moments]) -> pd.DataFrame:
         """A row for each class that has training images, learned yet or not."""
-        now, everything = self.checkpoint, joined(moments)
+        now = self.checkpoint
         table = pd.DataFrame(
             {
                 "task": task,
@@ -133,11 +145,13 @@ class _View:
             for task, labels in enumerate(self.layout.classes)
             for label in labels
         )
-        seen, current = joined(moments[: now + 1]), moments[now]
-        split = active_split(everything.means, current.means[current.present])
-        norms = (everything.means - seen.means[seen.present].mean(0)).norm(dim=1)
+        seen, current = joined(learned), learned[now]
+        unseen = map(self.means, self.layout.tasks[now + 1 :])
+        means = torch.cat([seen.means.where(seen.present[:, None], nan), *unseen])
+        split = active_split(means, current.means[current.present])
+        norms = (means - seen.means[seen.present].mean(0)).norm(dim=1)
         values = {name: x.cpu().numpy() for name, x in ({"norm": norms} | vars(split)).items()}
-        return table.assign(**values)[everything.present.cpu().numpy()]
+        return table.assign(**values).dropna(subset="norm")
 
 
 def _ranks(moments: list[Moments]) -> dict[str, pd.DataFrame]:

@@ -10,7 +10,9 @@ from cl_interp.analyses import probes
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="a folder from runs.py")
+    parser.add_argument(
+        "run", type=Path, help="a class-incremental run from examples/split_cifar/train.py"
+    )
     run = parser.parse_args().run
     context = cl_interp.record(run / "study.toml", run / "out")
     findings, last = probes.ANALYSIS.compute(context), context.layout.tasks[-1]

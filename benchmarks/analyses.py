@@ -1,64 +1,25 @@
 """Time the analyses against the usual recipes, and compare their answers."""
 
 import argparse
-import tempfile
-import threading
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
+import recipes
 import timm
 import torch
-from sklearn.linear_model import LogisticRegression
+from stopwatch import Timed, timed
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
-from torch.func import functional_call, jacrev, vmap
 
 import cl_interp
-from cl_interp.analyses import collapse, probes
+from cl_interp.analyses import probes
 from cl_interp.analyses.ftle import ftle
 from cl_interp.analyses.ntk import HeadKernel, NetworkKernel
-
-
-@dataclass
-class Timed:
-    result: Any
-    seconds: float
-    megabytes: float
-    """The most memory that the whole process held."""
-
-
-def timed(job: Callable[..., Any], *args: Any) -> Timed:
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch() -> None:
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
-    result = job(*args)
-    seconds = time.perf_counter() - start
-    done.set()
-    return Timed(result, seconds, max(sizes) / 1e6)
 
 
 def show(what: str, ours: Timed, peer: Timed, difference: str) -> None:
     times = f"{ours.seconds:.2f} s against {peer.seconds:.2f} s, {peer.seconds / ours.seconds:.1f}x"
     print(f"{what}: {times}; {difference}")
-
-
-def defaults(context: cl_interp.Context) -> None:
-    """The two analyses of every run, with nothing taken from an earlier one."""
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = type(context.shards)(Path(folder))
-        context.shards.cached = scratch.cached
-        for analysis in (collapse.ANALYSIS, probes.ANALYSIS):
-            print(f"{analysis.name}: {timed(analysis.compute, context).seconds:.2f} s")
 
 
 def probe_matrix(context: cl_interp.Context) -> None:
@@ -80,11 +41,7 @@ def probe_matrix(context: cl_interp.Context) -> None:
         ]
 
     def peer(solver: str) -> list[float]:
-        kind = torch.float64 if solver == "newton-cholesky" else torch.float32
-        model = LogisticRegression(C=100, solver=solver, max_iter=5000)
-        models = zip(
-            (model.fit(h.to(kind).numpy(), y.numpy()) for h, y in train), test, strict=True
-        )
+        models = zip((recipes.probe(h, y, solver) for h, y in train), test, strict=True)
         return [m.score(h.numpy(), y.numpy()) for m, tasks in models for h, y in tasks]
 
     mine = timed(ours)
@@ -110,16 +67,11 @@ def exponents(_: cl_interp.Context) -> None:
         "ResNet-18": (timm.create_model("resnet18", num_classes=0, zero_init_last=False), 32),
     }
 
-    def peer(model: nn.Module, inputs: Tensor) -> Tensor:
-        # The SVD is several times faster on a tall matrix than on a wide one.
-        jacobians = (jacrev(model)(x[None]).reshape(512, -1).T for x in inputs)
-        return torch.stack([torch.linalg.svdvals(jacobian)[0] for jacobian in jacobians])
-
     for name, (model, images) in networks.items():
         inputs = torch.randn(images, 3, 32, 32)
         model.eval().requires_grad_(False)
-        ftle(model, inputs[:2]), peer(model, inputs[:1])
-        mine, theirs = timed(ftle, model, inputs), timed(peer, model, inputs)
+        ftle(model, inputs[:2]), recipes.stretches(model, inputs[:1])
+        mine, theirs = timed(ftle, model, inputs), timed(recipes.stretches, model, inputs)
         worst = (mine.result.values.exp() / theirs.result - 1).abs().max()
         show(f"FTLE, {name}, {images} images", mine, theirs, f"σ at most {worst:.2%} apart")
 
@@ -128,27 +80,18 @@ def network_forecast(context: cl_interp.Context) -> None:
     """The last boundary of a run, with as many old images as new ones."""
     now = context.layout.tasks[-2]
     model = context.network(now).model
-    weights, kernel = dict(model.named_parameters()), NetworkKernel(model, tolerance=1e-3)
-
-    def jacobians(inputs: Tensor) -> list[Tensor]:
-        def one(weights: dict, x: Tensor) -> Tensor:
-            return functional_call(model, weights, (x[None],))[0]
-
-        return [j.flatten(2) for j in vmap(jacrev(one), (None, 0))(weights, inputs).values()]
-
-    def contract(first: list[Tensor], second: list[Tensor]) -> Tensor:
-        parts = (torch.einsum("Naf,Mbf->NaMb", a, b) for a, b in zip(first, second, strict=True))
-        return sum(parts).flatten(2).flatten(0, 1).double()
+    kernel = NetworkKernel(model, tolerance=1e-3)
 
     def peer(old: Tensor, new: Tensor, residuals: Tensor, ridge: float) -> Tensor:
-        a, b = jacobians(old), jacobians(new)
-        gram = contract(b, b) + ridge * torch.eye(residuals.numel())
-        return -contract(a, b) @ torch.linalg.solve(gram, residuals.flatten().double())
+        a, b = recipes.jacobians(model, old), recipes.jacobians(model, new)
+        gram = recipes.kernel(b, b) + ridge * torch.eye(residuals.numel())
+        return -recipes.kernel(a, b) @ torch.linalg.solve(gram, residuals.flatten().double())
 
     def problem(images: int) -> tuple:
         old, new = (context.inputs(task, "train", range(images)) for task in (now, now + 1))
         outputs, targets = kernel.outputs(new), context.rows(now + 1, "train").targets[:images]
-        ridge = 0.1 * float(sum(j.square().sum() for j in jacobians(new[:8]))) / outputs[:8].numel()
+        trace = sum(j.square().sum() for j in recipes.jacobians(model, new[:8]))
+        ridge = 0.1 * float(trace) / outputs[:8].numel()
         return old, new, outputs - nn.functional.one_hot(targets, outputs.shape[1]), ridge
 
     kernel.forecast(*problem(2)), peer(*problem(2))
@@ -157,11 +100,11 @@ def network_forecast(context: cl_interp.Context) -> None:
     for images, mine in ours.items():
         what = f"network forecast, {images} images"
         if images > 256:
-            print(f"{what}: {mine.seconds:.2f} s; {mine.megabytes:.0f} MB")
+            print(f"{what}: {mine.seconds:.2f} s; {mine.gigabytes:.1f} GB")
             continue
         theirs = timed(peer, *problem(images))
         error = (mine.result.flatten() - theirs.result).norm() / theirs.result.norm()
-        memory = f"{mine.megabytes:.0f} against {theirs.megabytes:.0f} MB"
+        memory = f"{mine.gigabytes:.1f} against {theirs.gigabytes:.1f} GB"
         show(what, mine, theirs, f"{memory}; {error:.2%} apart")
 
 
@@ -173,15 +116,14 @@ def head_forecast(_: cl_interp.Context) -> None:
         print(f"head forecast, width {width}: {found.seconds:.2f} s")
 
 
-JOBS = {
-    job.__name__: job
-    for job in (defaults, probe_matrix, exponents, network_forecast, head_forecast)
-}
+JOBS = {job.__name__: job for job in (probe_matrix, exponents, network_forecast, head_forecast)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path, help="a folder from runs.py")
+    parser.add_argument(
+        "run", type=Path, help="a class-incremental run from examples/split_cifar/train.py"
+    )
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     args = parser.parse_args()
     for name in args.only:
