@@ -4,6 +4,7 @@ A whole study would take hours, so each recipe is timed on a sample of its work 
 """
 
 import time
+import warnings
 from collections.abc import Iterable
 from statistics import fmean
 
@@ -23,6 +24,8 @@ from cl_interp.analyses.probes import fit_probe
 from cl_interp.dictionaries.components import MAX_ROTATED
 from cl_interp.dictionaries.fitting import ROWS
 from cl_interp.dictionaries.pair import pairs
+from cl_interp.dictionaries.sample import MAX_AXES
+from cl_interp.dictionaries.sparse import MAX_LATENTS, QUICK_STEPS
 
 MEAN, STD = [0.5] * 3, [0.25] * 3
 EVALUATIONS = 32 * 3 + 2 * 7 * 13
@@ -59,20 +62,31 @@ def forward_passes(context: Context, data: str) -> dict[str, float]:
 
 
 def dictionaries(context: Context) -> dict[str, float]:
-    """The middle pair: components of the whole and of each half, and each checkpoint's directions.
-    Unlike the pipeline, it tries no TopK design and fits no rival."""
+    """The middle pair: components of the whole and of each half, and each checkpoint's directions;
+    and the pipeline's three short TopK fits."""
     everything = pairs(context)
     pair, count = everything[len(everything) // 2], len(context.rows(0, "train"))
     images = pair.select([pair.task], "train", 2 * ROWS)
     images |= pair.select(pair.span[1:], "train", min(2 * ROWS, 4 * count))
 
-    def fit() -> None:
-        rows = pair.rows("train", images).flatten(1).cpu().numpy()
-        latents, *_ = [recipes.components(x, MAX_ROTATED) for x in (rows, rows[::2], rows[1::2])]
+    rows = pair.rows("train", images).flatten(1).cpu()
+
+    def components() -> None:
+        samples = (x.numpy() for x in (rows, rows[::2], rows[1::2]))
+        with warnings.catch_warnings(action="ignore"):  # FastICA seldom converges
+            latents, *_ = [recipes.components(x, MAX_ROTATED) for x in samples]
         seen = torch.cat([pair.stored(s, "train", images)[:, 0] for s in pair.span], 1)
         np.linalg.lstsq(latents, seen.cpu().numpy())
 
-    return {"crosscode: FastICA and lstsq": timed(fit).seconds * len(everything)}
+    def topk() -> None:
+        latents = min(len(rows) // 32, MAX_LATENTS)
+        for half in (rows[::2], rows[1::2]):
+            recipes.topk(half[:, :MAX_AXES], latents, round(latents**0.5 / 2), QUICK_STEPS)
+        recipes.topk(rows[::2], 128, 16, QUICK_STEPS)
+
+    recipes.topk(rows, 16, 2, steps=1)  # the optimiser's first step imports its compiler
+    dense, sparse = (timed(work).seconds * len(everything) for work in (components, topk))
+    return {"crosscode: FastICA and lstsq": dense, "crosscode: those, and TopK": dense + sparse}
 
 
 def heads(context: Context) -> dict[str, float]:

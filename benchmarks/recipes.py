@@ -15,6 +15,19 @@ def components(rows: np.ndarray, count: int) -> np.ndarray:
     return np.maximum(np.hstack([sources, -sources]), 0)
 
 
+def topk(rows: Tensor, latents: int, k: int, steps: int) -> None:
+    """Train a TopK autoencoder with autograd and fused Adam."""
+    encoder, decoder = nn.Linear(rows.shape[1], latents), nn.Linear(latents, rows.shape[1])
+    optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], fused=True)
+    for batch in torch.randint(len(rows), (steps, 256)):
+        pre = encoder(x := rows[batch])
+        values, indices = pre.topk(k)
+        optimizer.zero_grad()
+        decoded = decoder(torch.zeros_like(pre).scatter(1, indices, values.relu()))
+        nn.functional.mse_loss(decoded, x).backward()
+        optimizer.step()
+
+
 def collapse(features: np.ndarray, labels: np.ndarray) -> tuple[float, np.ndarray]:
     """NC1 by a pseudo-inverse, and the nearest means behind NC4."""
     features, nearest = features.astype(float), NearestCentroid().fit(features, labels)

@@ -62,8 +62,10 @@ def rank(pair: Pair, fits: Sequence[Dictionary], readouts: dict[int, Readout]) -
             for span, z, total in zip(spans, latents, sums, strict=True):
                 if s in span:
                     # Σ z g gives both the weighted readout and, with φ, the summed support.
-                    total["zg", s] += z.flatten(0, 1).T @ g.flatten(0, 1)
-                    total["zg old", s] += z.flatten(0, 1).T @ g_old.flatten(0, 1)
+                    total["zg", s] += (zg := z.flatten(0, 1).T @ g.flatten(0, 1))
+                    total["zg old", s] += (
+                        zg if g_old is g else z.flatten(0, 1).T @ g_old.flatten(0, 1)
+                    )
     return [
         _ranking(pair, fit, span, {name: x / len(images) for name, x in total.items()}, readouts)
         for fit, span, total in zip(fits, spans, sums, strict=True)

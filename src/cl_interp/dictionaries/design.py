@@ -57,7 +57,7 @@ def _fine(halves: Sequence[Sample], seed: int, latents: int | None) -> list[Cros
 def _plain(sample: Sample, config: Config) -> Crosscoder:
     # A start from the principal axes would be the same for every seed.
     config = replace(config, init="rows", device=str(sample.rows.device))
-    return crosscoders.refit(crosscoders.train(sample.rows, config, progress=False), sample.rows)
+    return sample.refitted(crosscoders.train(sample.rows, config))
 
 
 def agreement(coders: Sequence[Crosscoder], samples: Sequence[Sample]) -> float:

@@ -1,4 +1,4 @@
-"""From activations to latents."""
+"""From activations to latents, and from latents to directions."""
 
 import torch
 from jaxtyping import Float
@@ -36,3 +36,9 @@ def encode(coder: Crosscoder, rows: Float[Tensor, "row 2 width"]) -> Float[Tenso
 def energies(coder: Crosscoder, latents: Float[Tensor, "row latent"]) -> Float[Tensor, " latent"]:
     """The variance of each latent's part of the reconstruction."""
     return latents.var(0) * coder.directions.square().sum((1, 2))
+
+
+def regressor(latents: Float[Tensor, "row latent"]) -> Float[Tensor, "latent row"]:
+    """The matrix that takes any activations on these rows to their least-squares directions."""
+    centred = (latents - latents.mean(0)).double()
+    return (torch.linalg.pinv(centred.T @ centred, rtol=1e-8, hermitian=True) @ centred.T).float()

@@ -10,7 +10,7 @@ import crosscoders
 from cl_interp.devices import Team
 from cl_interp.dictionaries.design import fit_crosscoders
 from cl_interp.dictionaries.dictionary import Dictionary, from_shard, to_shard
-from cl_interp.dictionaries.encoding import encode
+from cl_interp.dictionaries.encoding import encode, regressor
 from cl_interp.dictionaries.pair import Pair, Selection, pairs
 from cl_interp.dictionaries.sample import Sample
 from cl_interp.errors import InputError
@@ -85,15 +85,13 @@ def _gauged(
     scale = 1 / torch.maximum(old, later)[live]
     latents = latents[:, live] * scale
 
-    # The regression is solved once, and each checkpoint then costs one product.
-    centred = (latents - latents.mean(0)).double()
+    solver, centred = regressor(latents), latents - latents.mean(0)
     scatter = centred.T @ centred
-    solver = (torch.linalg.pinv(scatter, rtol=1e-8, hermitian=True) @ centred.T).float()
     directions, explained = [], []
     for checkpoint in span:
         h = pair.stored(checkpoint, "train", images).flatten(0, 1)
         directions.append(phi := solver @ h.sub_(h.mean(0)))
-        explained.append(((scatter.float() @ phi * phi).sum() / h.norm() ** 2).nan_to_num(1))
+        explained.append(((scatter @ phi * phi).sum() / h.norm() ** 2).nan_to_num(1))
     means, used = torch.stack([pair.means[s] for s in pair.ends]), (old >= later / 4)[live]
     size = int((live < features).sum())
     return Dictionary(

@@ -1,13 +1,13 @@
 """One fit's rows, their principal axes, and crosscoders that read those."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-import crosscoders
+from cl_interp.dictionaries.encoding import regressor
 from crosscoders import Crosscoder
 
 NEARLY_ALL = 0.995
@@ -30,8 +30,8 @@ class Sample:
     @cached_property
     def _axes(self) -> tuple[Tensor, Tensor]:
         """Each axis's share of the variance, and the axes, with both checkpoints scaled alike."""
-        centred = self.rows - self.rows.mean(0)
-        spread = centred.square().sum(2, keepdim=True).mean(0).sqrt()
+        centred = self.rows - self._mean.view_as(self.rows[0])
+        spread = centred.norm(dim=2, keepdim=True).square().mean(0).sqrt()
         varies = spread > 1e-6 * spread.max()
         weight = torch.where(varies, 1 / (spread * varies.sum().sqrt()), 0)
         x = centred.mul_(weight).flatten(1)
@@ -72,8 +72,14 @@ class Sample:
         encoder = encoder.to(self.rows) @ self._whitening(encoder.shape[1])
         bias = bias.to(encoder) - encoder @ self._mean
         encoder = encoder.unflatten(1, self.rows.shape[1:])
-        coder = Crosscoder.from_tensors(encoder, bias, encoder, self.rows[0], kind, k)
-        return crosscoders.refit(coder, self.rows)
+        return self.refitted(Crosscoder.from_tensors(encoder, bias, encoder, self.rows[0], kind, k))
+
+    def refitted(self, coder: Crosscoder) -> Crosscoder:
+        """`coder` with the least-squares directions for these rows."""
+        latents, shape = coder.encode(self.rows), self.rows.shape[1:]
+        directions = regressor(latents) @ self.rows.flatten(1)
+        offset = self._mean - latents.mean(0) @ directions
+        return replace(coder, directions=directions.view(-1, *shape), offset=offset.view(shape))
 
 
 def _leading_span(x: Float[Tensor, "row input"]) -> Float[Tensor, "input axis"]:
