@@ -39,6 +39,10 @@ class Examples(ABC):
         """A key of all that `read(rows)` depends on, or None if only reading can tell."""
         return None
 
+    def alternatives(self) -> dict[str, "Examples"]:
+        """The same examples as they may have been prepared, if that was left to a default."""
+        return {}
+
     def colours(self, inputs: Tensor) -> Tensor:
         """Images with their normalisation undone, from 0 to 1, for the report's thumbnails."""
         low, high = inputs.amin((1, 2, 3), keepdim=True), inputs.amax((1, 2, 3), keepdim=True)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from torch import Tensor
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 from cl_interp.plugins import blaming
+
+_USUAL_MOMENTS = ((0, 1), (0.5, 0.5), (0.47, 0.24), (0.13, 0.31))
+"""No normalisation, the range ±1, roughly that of CIFAR and ImageNet, and that of MNIST."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,20 @@ class Preprocessing:
     std: tuple[float, ...] = (1.0,)
     origin: str = ""
     """Whose published settings these began as."""
+    guessed: frozenset[str] = frozenset()
+    """Which of "size" and "mean" the study left to a default."""
+
+    def alternatives(self) -> dict[str, "Preprocessing"]:
+        """The commonest other choices for what was guessed, each under a description."""
+        found = {}
+        if "size" in self.guessed and self.resize is not None:
+            found["at their own size"] = replace(self, resize=None, crop=None)
+        for mean, std in _USUAL_MOMENTS if "mean" in self.guessed else ():
+            if abs(std / fmean(self.std) - 1) > 0.2:
+                found[f"normalised with mean {mean} and std {std}"] = replace(
+                    self, mean=(mean,), std=(std,)
+                )
+        return found
 
     def for_task(self, task: int) -> "Preprocessing":
         """The same steps, with the transform told its task."""

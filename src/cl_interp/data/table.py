@@ -1,5 +1,6 @@
 """Examples that are rows of a `datasets` table, which stays on disk."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +18,8 @@ from cl_interp.errors import InputError
 from cl_interp.keys import key_of
 
 _BLOCK = 32
+_NOTES = ("origin", "guessed")
+"""The fields of a `Preprocessing` that change no image."""
 
 
 class TableExamples(Examples):
@@ -49,8 +52,16 @@ class TableExamples(Examples):
             content: Any = self._arrays(ids)
         else:
             content = self._each(ids, lambda cell: key_of(encoded(cell)))
-        settings = {name: value for name, value in vars(steps).items() if name != "origin"}
+        settings = {name: value for name, value in vars(steps).items() if name not in _NOTES}
         return key_of(content, self.labels[list(rows)], settings, PIL.__version__)
+
+    def alternatives(self) -> dict[str, Examples]:
+        """The same examples as they may have been prepared, if that was left to a default."""
+        found: dict[str, Any] = {}
+        for name, steps in self.preprocessing.alternatives().items():
+            found[name] = copy.copy(self)
+            found[name].preprocessing = steps
+        return found
 
     def colours(self, inputs: Tensor) -> Tensor:
         """Images with their normalisation undone, from 0 to 1."""

@@ -1,8 +1,7 @@
 """Checks that the checkpoints were rebuilt rightly: a wrong model looks just like forgetting."""
 
 import math
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -24,24 +23,26 @@ _SUSPECTS = (
 )
 
 
-def check_rebuild(study: Study, surveys: Mapping[int, Survey]) -> None:
-    """Judge each checkpoint on a sample of the task that it has just learned."""
-    layout = study.layout
-    own = [surveys[task] for task in layout.tasks]
-    other = replace(layout, outputs="labels" if layout.outputs == "learned" else "learned")
-    given, alternative = _accuracies(layout, own), _accuracies(other, own)
-    for task, survey in enumerate(own):
-        if math.isnan(given[task]):
-            fits = not any(map(math.isnan, alternative))
+def require_outputs(layout: Layout, own: Sequence[Survey]) -> None:
+    """Refuse a checkpoint whose head is too small for the classes that it has learned."""
+    other = _other_reading(layout)
+    for task, accuracy in enumerate(_accuracies(layout, own)):
+        if math.isnan(accuracy):
+            fits = not any(map(math.isnan, _accuracies(other, own)))
             raise InputError(
-                f"{survey.info.name} has {survey.logits.shape[1]} outputs, but task {task} needs "
-                f"{int(layout.choices(task, task).max()) + 1}. "
+                f"{own[task].info.name} has {own[task].logits.shape[1]} outputs, but task {task} "
+                f"needs {int(layout.choices(task, task).max()) + 1}. "
                 + (f'Set outputs = "{other.outputs}". ' if fits else "")
                 + "Check `tasks` and the order of the checkpoints. If all tasks share one small "
                 'head, the scenario is "domain".'
             )
-    if not study.check:
-        return
+
+
+def check_rebuild(study: Study, own: Sequence[Survey]) -> list[int]:
+    """Judge each checkpoint on a sample of the task that it has just learned. If few fail, return
+    their tasks."""
+    layout, other = study.layout, _other_reading(study.layout)
+    given, alternative = _accuracies(layout, own), _accuracies(other, own)
     if fmean(alternative) > fmean(given) + CLEARLY_BETTER:
         raise InputError(
             f"On the tasks that they have just learned, the checkpoints score {fmean(given):.0%} "
@@ -64,16 +65,11 @@ def check_rebuild(study: Study, surveys: Mapping[int, Survey]) -> None:
             f"but {fmean(matched):.0%} under another matching of outputs to classes. Check "
             "`scenario`, `tasks` and `outputs`. If they are right, set check = false."
         )
-    for task in (task for task in layout.tasks if task in poor or given[task] < 0.01):
-        warnings.warn(
-            f"{own[task].info.name} scores {given[task]:.0%} on task {task}, which it has just "
-            "learned. Are the checkpoints in order?",
-            stacklevel=1,
-        )
     for (checkpoint, task), logged in _logged(study).items():
         if checkpoint == task:
             sampling = 4 * math.sqrt(max(logged * (1 - logged), 0.01) / len(own[task].labels))
             _compare(study, checkpoint, task, given[task], logged, sampling)
+    return [task for task in layout.tasks if task in poor or given[task] < 0.01]
 
 
 def check_logged(study: Study, accuracy: Sequence[Sequence[float | None]]) -> None:
@@ -113,6 +109,10 @@ def _logged(study: Study) -> dict[tuple[int, int], float]:
     if not all(0 <= value <= 1 for value in logged.values()):
         raise InputError("`expected_accuracy` must hold accuracies from 0 to 1.")
     return logged
+
+
+def _other_reading(layout: Layout) -> Layout:
+    return replace(layout, outputs="labels" if layout.outputs == "learned" else "learned")
 
 
 def _accuracies(layout: Layout, own: Sequence[Survey]) -> list[float]:

@@ -3,10 +3,11 @@
 import logging
 
 from cl_interp.devices import Team
+from cl_interp.store.alternatives import check_order, check_preprocessing
 from cl_interp.store.context import Context
 from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST, SHARDS, Manifest
-from cl_interp.store.rebuild import check_logged, check_rebuild
+from cl_interp.store.rebuild import check_logged, check_rebuild, require_outputs
 from cl_interp.store.recording import Recording
 from cl_interp.store.shards import Shards
 from cl_interp.store.sources import Sources
@@ -20,7 +21,11 @@ def record_study(study: Study, folder: Folder, team: Team) -> Context:
         logging.getLogger(__name__).info(study.preprocessing)
     sources, shards = Sources(study), Shards(folder.path / SHARDS)
     surveys = survey(sources, shards, team)
-    check_rebuild(study, surveys)
+    own, doubtful = [surveys[task] for task in study.layout.tasks], []
+    require_outputs(study.layout, own)
+    if study.check:
+        check_preprocessing(sources, shards, own[0])
+        doubtful = check_rebuild(study, own)
     recording = Recording(sources, surveys, shards)
     recording.require_room()
 
@@ -45,6 +50,8 @@ def record_study(study: Study, folder: Folder, team: Team) -> Context:
         return Context(manifest, shards, sources)
 
     recording.record("test", team)
+    if doubtful:
+        check_order(context(), doubtful)
     if study.expected_accuracy is not None:
         check_logged(study, context().accuracy())
     recording.record("train", team)

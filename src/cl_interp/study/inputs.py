@@ -31,6 +31,8 @@ def choose_preprocessing(
     if data.transform is not None:
         transform = Transform(data.transform, load_object(data.transform, folder))
         chosen = replace(chosen, transform=transform)
+    elif columns.images and data.mean is None:
+        chosen = replace(chosen, guessed=frozenset(["mean"] if data.size else ["mean", "size"]))
     return chosen
 
 

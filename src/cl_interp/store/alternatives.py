@@ -1,0 +1,73 @@
+"""Checks that no other reading of the study fits the checkpoints far better."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from cl_interp.data.examples import Examples
+from cl_interp.errors import InputError
+from cl_interp.keys import key_of
+from cl_interp.store.context import Context
+from cl_interp.store.rebuild import CLEARLY_BETTER
+from cl_interp.store.shards import Shard, Shards
+from cl_interp.store.sources import Sources
+from cl_interp.store.survey import Survey
+
+
+def check_preprocessing(sources: Sources, shards: Shards, first: Survey) -> None:
+    """Where the study leaves preprocessing to a default, try the first checkpoint on others."""
+    layout, rows = sources.study.layout, sources.sample_rows(0)
+
+    def accuracy(logits: torch.Tensor) -> float:
+        return float((layout.predict(logits, 0, 0) == layout.targets(first.labels)).float().mean())
+
+    @torch.no_grad()
+    def run(examples: Examples) -> Shard:
+        network = sources.network(0)
+        try:
+            batches = examples.read(rows).inputs.split(network.batch_size)
+            return Shard({"logits": torch.cat([network.logits(x) for x in batches])})
+        except (InputError, RuntimeError, AssertionError, ValueError):  # it needs its own size
+            return Shard({"logits": first.logits})
+
+    given = accuracy(first.logits)
+    if (needed := given + _beyond_doubt(len(rows))) >= 1:
+        return
+    scores = {}
+    for name, other in sources.study.examples(0, "test").alternatives().items():
+        shard = shards.cached(key_of(first.info.key, other.key(rows), name), partial(run, other))
+        scores[name] = accuracy(shard.tensors["logits"])
+    if scores and scores[best := max(scores, key=scores.__getitem__)] > needed:
+        raise InputError(
+            f"{first.info.name} scores {given:.0%} on task 0 with the default preprocessing, but "
+            f"{scores[best]:.0%} on images {best}. {sources.study.preprocessing} Under [data], "
+            "give the `mean`, `std` and `size` that it was tested with."
+        )
+
+
+def check_order(context: Context, doubtful: Sequence[int]) -> None:
+    """For each task that its own checkpoint has not learned, look for an earlier one that has."""
+    for task in doubtful:
+        columns, targets = context.layout.columns(task), context.rows(task, "test").targets
+        scores = {
+            context.manifest.checkpoints[checkpoint].name: float(
+                (columns[logits[:, columns].argmax(1)] == targets).float().mean()
+            )
+            for checkpoint in range(task + 1)
+            if (logits := context.logits(checkpoint, task, "test")).shape[1] > columns.max()
+        }
+        own, best = context.manifest.checkpoints[task].name, max(scores, key=scores.__getitem__)
+        said = f"{own} scores {scores[own]:.0%} among the classes of task {task}, its own"
+        if scores[best] > scores[own] + _beyond_doubt(len(targets)):
+            raise InputError(
+                f"{said}, but the earlier {best} scores {scores[best]:.0%}. List the checkpoints "
+                "in the order of training, or, if they are, set check = false."
+            )
+        warnings.warn(f"{said}. Check that it is the right file.", stacklevel=1)
+
+
+def _beyond_doubt(images: int) -> float:
+    """A gain in accuracy that matters, and that a sample of this size hardly gives by luck."""
+    return CLEARLY_BETTER + 1.5 / images**0.5
