@@ -1,22 +1,33 @@
 """The manual's examples and the notebooks run."""
 
 import re
+import tomllib
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbformat
 import pytest
+import torch
+import typer
 from nbclient import NotebookClient
 
 import cl_interp
+from cl_interp.checkpoints.contents import read_contents
+from cl_interp.demo import run_demo
+from cl_interp.study.schema import StudyTable
 from tests.cl_interp import planted
 
 ROOT = Path(__file__).parents[1]
 
 
-def run_examples(page):
+def blocks(page, language):
     text = (ROOT / "docs" / page).read_text()
-    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    exec("\n".join(blocks), names := {"__name__": "example"})
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def run_examples(page, **given):
+    exec("\n".join(blocks(page, "python")), names := {"__name__": "example", **given})
     return names
 
 
@@ -34,6 +45,77 @@ def test_the_python_page():
 def test_the_analysis_on_the_architecture_page():
     study = planted.study(planted.Net(), analyses=[run_examples("architecture.md")["NORMS"]])
     assert "end 1.00 times as long" in cl_interp.run(study, "out").html()
+
+
+def test_the_analyses_page():
+    run_demo("out/demo")
+    names = run_examples("analyses.md")
+    assert names["exponents"].isfinite().all() and len(names["risk"].by_class()) == 2
+    assert (names["head"](names["features"]).argmax(1) == names["old_targets"]).any()
+
+
+def test_the_crosscoders_page():
+    names = run_examples("crosscoders.md")
+    assert names["quality"].l0 == pytest.approx(8, abs=0.5) and names["sae"].cfg.d_in == 64
+
+
+def test_the_training_page():
+    names = run_examples("training.md", model=planted.Net(), tasks=planted.tasks(200, 100))
+    assert len(names["study"].replay[1]) == 80
+
+    def moved(method):
+        study = names["train"](planted.Net(), names["tasks"], scenario="class", method=method)
+        return (study.checkpoints[1].embed.weight - study.checkpoints[0].embed.weight).norm()
+
+    assert moved(names["HoldFeatures"](1e4)) < moved(None) / 2
+
+
+def test_the_toy_models_page():
+    assert run_examples("toy-models.md")["score"].recovered > 0.9
+
+
+def test_the_case_studies_page():
+    accounts = run_examples("case-studies/README.md")["outcome"].results.tables["accounts"]
+    assert "task: strong LwF" in set(accounts.experiment)
+
+
+def test_the_transform_on_the_study_file_page():
+    image = torch.rand(1, 5, 5)
+    assert torch.equal(run_examples("study-file.md")["rotate"](image, 3), image.rot90(1, (1, 2)))
+
+
+def test_the_avalanche_recipe_saves_files_that_load():
+    strategy = SimpleNamespace(model=planted.Net(), train=lambda experience: None)
+    run_examples(
+        "checkpoints.md",
+        torch=torch,
+        strategy=strategy,
+        benchmark=SimpleNamespace(train_stream="ab"),
+    )
+    assert read_contents(Path("task1.pt")).tensors.keys() == strategy.model.state_dict().keys()
+
+
+@pytest.mark.parametrize("page", ["study-file.md", "checkpoints.md"])
+def test_each_study_file_or_part_of_one_is_valid(page):
+    rest = {"scenario": "class", "checkpoints": "*.pt", "data": {"source": "data"}}
+    assert [StudyTable.model_validate(rest | tomllib.loads(x)) for x in blocks(page, "toml")]
+
+
+def test_each_command_of_the_manual_has_its_options():
+    pages = [path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))]
+    found = re.findall(
+        r"^(?:python -m )?(cl-interp|toy_models|case_studies) ([^#>\n]*)", "\n".join(pages), re.M
+    )
+    programs = {
+        "cl-interp": "cl_interp.cli",
+        "toy_models": "toy_models.__main__",
+        "case_studies": "case_studies.__main__",
+    }
+    lines = [(program, line.split()) for program, line in found if "--out" in line]
+    assert len(lines) > 10
+    for program, (name, *words) in lines:
+        commands = typer.main.get_command(import_module(programs[program]).app).commands
+        commands[name].make_context(name, words)
 
 
 def test_each_public_name_has_a_docstring_and_is_in_the_reference():

@@ -15,7 +15,7 @@ from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
 from cl_interp import Team, record
 from cl_interp.analyses import ntk
-from cl_interp.analyses.moments import effective_rank
+from cl_interp.analyses.collapse import effective_rank
 from cl_interp.models.heads import find_head
 from cl_interp.training import (
     EWC,

@@ -68,7 +68,7 @@ def dictionary_row(
 ) -> dict[str, Any]:
     """A dictionary's size and error, and how much rests on its background."""
     fvu = (trial["error"].sum(0) / trial["energy"].sum(0)).tolist()
-    blame, variance = ranking.blame[-1], ranking.variance
+    blame, variance = ranking.blame_own[-1], ranking.variance
     return {
         "design": "TopK" if fit.coder.kind == "topk" else "components",
         "latents": len(fit.coder.bias),
@@ -80,8 +80,8 @@ def dictionary_row(
         "fvu_before": fvu[0],
         "fvu_after": fvu[1],
         "background_variance": float(variance[fit.size :].sum() / variance.sum()),
-        "features_blame": float(blame[: fit.size].sum()),
-        "background_blame": float(blame[fit.size :].sum()),
+        "features_blame_own": float(blame[: fit.size].sum()),
+        "background_blame_own": float(blame[fit.size :].sum()),
         **{f"least_{name}": value for name, value in vars(least).items()},
     }
 

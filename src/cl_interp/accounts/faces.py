@@ -13,14 +13,24 @@ from cl_interp.features.stability import STABLE
 FEATURES, IMAGES = 10, 8
 
 
-def leading(features: pd.DataFrame) -> pd.DataFrame:
-    """The most blamed features at the later checkpoint, stable ones first. Where there is no
-    account, and so no blame, the strongest."""
-    if features.blame.notna().any():
-        blamed = features[features.blame > 0].sort_values("blame", ascending=False)
-    else:
-        blamed = features[features.frequency > 0].sort_values("strength", ascending=False)
-    shown = blamed.head(FEATURES)
+def best_ranking(restoration: pd.DataFrame | None) -> str:
+    """The column by which features are shown: blame, unless its own part restores clearly more.
+    Where there is no account, and so no blame, strength."""
+    if restoration is None or restoration.empty:
+        return "strength"
+    scores = restored_by(restoration)
+    return "blame_own" if scores["own"] > scores["blame"] + 0.01 else "blame"
+
+
+def restored_by(restoration: pd.DataFrame) -> pd.Series:
+    """Each order's accuracy with as many features restored as are shown. Its name is that count."""
+    rows = restoration[(restoration.edit == "restore") & (restoration.features <= FEATURES)]
+    return rows.pivot(index="features", columns="order", values="accuracy").iloc[-1]
+
+
+def leading(features: pd.DataFrame, by: str) -> pd.DataFrame:
+    """The features at the later checkpoint that are highest in a column, stable ones first."""
+    shown = features[(features[by] > 0) & (features.frequency > 0)].nlargest(FEATURES, by)
     return pd.concat([shown[shown.stability > STABLE], shown[shown.stability <= STABLE]])
 
 

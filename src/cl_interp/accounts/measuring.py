@@ -15,7 +15,7 @@ from cl_interp.accounts.account_tables import (
     restoration_table,
 )
 from cl_interp.accounts.batchnorm import reestimated_accuracy
-from cl_interp.accounts.faces import face_table, leading
+from cl_interp.accounts.faces import best_ranking, face_table, leading
 from cl_interp.accounts.feature_table import feature_table
 from cl_interp.accounts.ranking import rank
 from cl_interp.accounts.trial import try_out
@@ -96,13 +96,8 @@ def _measure(pair: Pair) -> tuple[Findings, Tensor]:
     ranked = rank(pair, fits, readouts)
     trial = try_out(pair, fits, ranked, readouts)
     features, least = feature_table(pair, fits, ranked, trial)
-    shown = leading(features[features.checkpoint == pair.after]).feature.tolist()
     quality = dictionary_row(fits[0], ranked[0], trial, least)
-    tables = {
-        "features": features,
-        "dictionaries": pd.DataFrame([quality]),
-        "faces": face_table(pair, fits[0].without_background(), shown, trial["latents 0"]),
-    }
+    tables = {"features": features, "dictionaries": pd.DataFrame([quality])}
     if readouts:
         ranking = ranked[0].first(fits[0].size)
         lengths = fits[0].directions[[0, -1]][:, fits[0].old].flatten(1).norm(dim=1)
@@ -116,4 +111,7 @@ def _measure(pair: Pair) -> tuple[Findings, Tensor]:
             "images": images,
             "confusions": confusion_table(pair, images, trial),
         }
+    by = best_ranking(tables.get("restoration"))
+    shown = leading(features[features.checkpoint == pair.after], by).feature.tolist()
+    tables["faces"] = face_table(pair, fits[0].without_background(), shown, trial["latents 0"])
     return Findings(tables), trial["latents 0"]

@@ -15,7 +15,7 @@ from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 from cl_interp.plugins import blaming
 
-_USUAL_MOMENTS = ((0, 1), (0.5, 0.5), (0.47, 0.24), (0.13, 0.31))
+_USUAL_MOMENTS = ((0.0, 1.0), (0.5, 0.5), (0.47, 0.24), (0.13, 0.31))
 """No normalisation, the range ±1, roughly that of CIFAR and ImageNet, and that of MNIST."""
 
 

@@ -113,7 +113,7 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
         go.Scatter(
             x=(rows := features[features.feature == feature]).checkpoint.tolist(),
             y=rows[column].round(4).tolist(),
-            name=str(feature),
+            name=f"#{feature}",
             line_color=colour,
             mode="lines+markers",
         )
@@ -123,7 +123,6 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
         *lines,
         x="checkpoint",
         y=y,
-        legend_title_text="feature",
         height=320,
         showlegend=True,
     )

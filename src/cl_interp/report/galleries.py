@@ -57,8 +57,10 @@ def _note(feature: Any) -> str:
         "lost": f"Lost {fit}.",
     }
     doubt = "" if feature.stability > STABLE else ", too low to trust"
+    differs = abs(feature.blame_own - feature.blame) > 0.005
+    own = f" ({feature.blame_own:z.2f} by its own change)" if differs else ""
     parts = [
-        f"Blame {feature.blame:.2f}." if pd.notna(feature.blame) else "",
+        f"Blame {feature.blame:z.2f}{own}.".replace("-", "−") if pd.notna(feature.blame) else "",
         f"Stability {feature.stability:.2f}{doubt}.",
         f"Turned {feature.drift_angle:.0f}°." if pd.notna(feature.drift_angle) else "",
         information.get(feature.information, ""),

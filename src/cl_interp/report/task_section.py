@@ -3,7 +3,7 @@
 import pandas as pd
 from torch import Tensor
 
-from cl_interp.accounts.faces import leading
+from cl_interp.accounts.faces import best_ranking, leading, restored_by
 from cl_interp.dictionaries.pair import Pair
 from cl_interp.features.stability import STABLE
 from cl_interp.report import figures, sentences
@@ -11,6 +11,11 @@ from cl_interp.report.galleries import feature_gallery, forgotten_gallery
 from cl_interp.report.page import Block, Figure, Section, Table
 
 TABLE_ROWS, LINES = 200, 6
+_KINDS = {
+    "blame": "most blamed features",
+    "blame_own": "features whose own change cost most",
+    "strength": "strongest features",
+}
 
 
 def task_section(pair: Pair, thumbnails: Tensor | None, folded: bool) -> Section:
@@ -31,11 +36,15 @@ def task_section(pair: Pair, thumbnails: Tensor | None, folded: bool) -> Section
             *_account_blocks(account, own["restoration"]),
         ]
     if len(features := own["features"]):
-        shown = leading(features[features.checkpoint == pair.after])
-        blocks += [_trust(shown, own["dictionaries"].iloc[0])]
+        by = best_ranking(own["restoration"])
+        shown = leading(features[features.checkpoint == pair.after], by)
+        blocks += [_trust(shown, by, own["dictionaries"].iloc[0])]
         if thumbnails is not None and len(own["faces"]):
             blocks.append(feature_gallery(pair.context, thumbnails, shown, own["faces"]))
-        blocks += [*_trajectories(features, shown.feature.tolist()[:LINES]), _table(features, pair)]
+        blocks += [
+            *_trajectories(features, shown.feature.tolist()[:LINES]),
+            _table(features, by, pair),
+        ]
     if thumbnails is not None and len(own["confusions"]):
         gallery = forgotten_gallery(thumbnails, own["confusions"])
         count = f"{own['confusions'].forgotten.sum()} went from right to wrong."
@@ -45,8 +54,7 @@ def task_section(pair: Pair, thumbnails: Tensor | None, folded: bool) -> Section
 
 def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | str]:
     restore, damage = (restoration[restoration.edit == edit] for edit in ("restore", "damage"))
-    count = restore.features[restore.features <= 10].max()
-    scores = restore[restore.features == count].set_index("order").accuracy
+    count = (scores := restored_by(restoration)).name
     said = (
         f"Giving the {count} most blamed features their old directions back takes the later "
         f"checkpoint from {account['accuracy_after']:.0%} to {scores['blame']:.0%}; the {count} of "
@@ -55,11 +63,11 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
     )
     if scores["blame"] < max(scores["variance"], scores["random"]) - 0.01:
         said += " So blame fails its causal test here."
-    if scores["own"] > scores["blame"] + 0.01:
+    if best_ranking(restoration) == "blame_own":
         said += (
             " Blame also counts what a changed readout, or another rival, makes of a feature. "
             f"Restoring cannot undo that: the {count} whose own change cost most reach "
-            f"{scores['own']:.0%}."
+            f"{scores['own']:.0%}, so those are shown below."
         )
     return [
         Figure(
@@ -82,19 +90,19 @@ def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | st
     ]
 
 
-def _trust(shown: pd.DataFrame, quality: pd.Series) -> str:
+def _trust(shown: pd.DataFrame, by: str, quality: pd.Series) -> str:
     stable = int((shown.stability > STABLE).sum())
-    kind = "most blamed" if shown.blame.notna().any() else "strongest"
+    kind = _KINDS[by]
     if shown.empty:
         verdict = "No feature is to blame."
     elif stable == 0:
         verdict = (
-            f"None of the {len(shown)} {kind} features comes back in independent fits: treat "
+            f"None of the {len(shown)} {kind} comes back in independent fits: treat "
             "them as accidents of this dictionary."
         )
     else:
         verdict = (
-            f"{stable} of the {len(shown)} {kind} features come back in independent fits "
+            f"{stable} of the {len(shown)} {kind} come back in independent fits "
             f"(stability over {STABLE})."
         )
     verdict += (
@@ -106,11 +114,11 @@ def _trust(shown: pd.DataFrame, quality: pd.Series) -> str:
             f" Of what it explains, {quality.background_variance:.0%} is background, too faint to "
             "divide into features; the account covers that too."
         )
-    if quality.background and pd.notna(quality.background_blame):
-        mostly = quality.background_blame > max(quality.features_blame, 0)
+    if quality.background and pd.notna(rest := quality.background_blame_own):
+        mostly = rest > max(quality.features_blame_own, 0)
         verdict += (
-            f" Blame sums to {quality.features_blame:z.2f} over the features and "
-            f"{quality.background_blame:z.2f} over the background"
+            f" Together the features' own changes cost {quality.features_blame_own:z.2f} of the "
+            f"mean margin, and the background's {rest:z.2f}"
             f"{', so these features tell the lesser part of the story' * bool(mostly)}."
         ).replace("-", "−")
     return verdict
@@ -149,14 +157,14 @@ def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:
     ]
 
 
-def _table(features: pd.DataFrame, pair: Pair) -> Table:
+def _table(features: pd.DataFrame, by: str, pair: Pair) -> Table:
     old, new = (features[features.checkpoint == s].set_index("feature") for s in pair.ends)
     columns = {
         "fate": new.fate,
         "stability": new.stability,
         "blame": new.blame,
         "to new classes": new.blame_new if new.blame_new.any() else None,
-        "by own change": new.blame_own,
+        "by own change": new.blame_own if (new.blame_own - new.blame).abs().max() > 0.005 else None,
         "supports": new.supports,
         "fires on": new.frequency,
         "strength": new.strength,
@@ -167,9 +175,9 @@ def _table(features: pd.DataFrame, pair: Pair) -> Table:
         "hull ratio": new.hull_ratio,
         "information": new.information,
     }
-    chosen = new.loc[new.blame.abs().fillna(new.strength).nlargest(TABLE_ROWS).index]
+    chosen = new.loc[new[by].abs().nlargest(TABLE_ROWS).index]
     chosen = chosen.assign(stable=chosen.stability > STABLE)
-    order = chosen.sort_values(["stable", "blame"], ascending=False).index
+    order = chosen.sort_values(["stable", by], ascending=False).index
     table = pd.DataFrame(columns).dropna(axis=1, how="all").loc[order]
     formats = dict.fromkeys(columns, "z.2f") | {"fires on": ".0%", "drift (°)": ".0f"}
     formats["readout angle change (°)"] = "+z.0f"

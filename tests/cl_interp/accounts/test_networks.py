@@ -82,5 +82,5 @@ def test_the_background_is_in_the_account_and_in_no_list_of_features(tmp_path):
     assert (
         set(counts) == {quality.features} == {result.tables["restoration"].features.max()} == {32}
     )
-    assert quality.background_blame > 10 * abs(quality.features_blame)
+    assert quality.background_blame_own > 10 * abs(quality.features_blame_own)
     assert "the lesser part of the story" in result.html()

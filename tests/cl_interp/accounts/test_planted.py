@@ -2,11 +2,13 @@
 
 import copy
 
+import pandas as pd
 import pytest
 import torch
 
 import cl_interp
 from cl_interp import InputError
+from cl_interp.accounts.faces import best_ranking
 from cl_interp.features.stability import match
 from tests.cl_interp import planted
 from tests.cl_interp.planted import AXES, OLD, Net
@@ -77,6 +79,14 @@ def test_a_feature_that_a_new_class_takes_over_has_blame_but_none_of_its_own(mix
     assert features.blame.idxmax() == 1 and features.blame[1] > 0.2
     assert set(features.blame_own) == {0}
     assert found(mixed).blame_own.tolist() == pytest.approx(found(mixed).blame.tolist(), abs=1e-4)
+
+
+def test_the_report_shows_the_features_whose_own_change_restores_most():
+    order = ["blame"] * 2 + ["own"] * 2
+    table = pd.DataFrame({"edit": "restore", "order": order, "features": [10, 20] * 2})
+    assert best_ranking(table.assign(accuracy=[0.3, 0.9, 0.6, 0.7])) == "blame_own"
+    assert best_ranking(table.assign(accuracy=[0.6, 0.7, 0.6, 0.9])) == "blame"
+    assert best_ranking(None) == "strength"
 
 
 def test_restoring_the_blamed_features_beats_both_controls(mixed):
