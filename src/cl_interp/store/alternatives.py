@@ -48,24 +48,38 @@ def check_preprocessing(sources: Sources, shards: Shards, first: Survey) -> None
 
 
 def check_order(context: Context, doubtful: Sequence[int]) -> None:
-    """For each task that its own checkpoint has not learned, look for an earlier one that has."""
+    """For each task that its own checkpoint has not learned, look for an earlier checkpoint that
+    has, and for a later task that the checkpoint knows as well as the others know theirs."""
+    layout, checkpoints = context.layout, context.manifest.checkpoints
+    usual = max(_score(context, task, task, task) for task in layout.tasks) - CLEARLY_BETTER
     for task in doubtful:
-        columns, targets = context.layout.columns(task), context.rows(task, "test").targets
-        scores = {
-            context.manifest.checkpoints[checkpoint].name: float(
-                (columns[logits[:, columns].argmax(1)] == targets).float().mean()
-            )
-            for checkpoint in range(task + 1)
-            if (logits := context.logits(checkpoint, task, "test")).shape[1] > columns.max()
+        own = _score(context, task, task, task)
+        said = (
+            f"{checkpoints[task].name} scores {own:.0%} among the classes of task {task}, its own"
+        )
+        rivals = {
+            f"the earlier {checkpoints[earlier].name} scores": _score(context, earlier, task, task)
+            for earlier in range(task)
         }
-        own, best = context.manifest.checkpoints[task].name, max(scores, key=scores.__getitem__)
-        said = f"{own} scores {scores[own]:.0%} among the classes of task {task}, its own"
-        if scores[best] > scores[own] + _beyond_doubt(len(targets)):
+        for later in layout.tasks[task + 1 :]:
+            if (score := max(_score(context, task, later, x) for x in (task, later))) > usual:
+                rivals[f"on the images of task {later} it scores"] = score
+        best = max(rivals, key=rivals.__getitem__, default="")
+        if rivals.get(best, 0) > own + _beyond_doubt(len(context.rows(task, "test"))):
             raise InputError(
-                f"{said}, but the earlier {best} scores {scores[best]:.0%}. List the checkpoints "
-                "in the order of training, or, if they are, set check = false."
+                f"{said}, but {best} {rivals[best]:.0%}. List `tasks` and `checkpoints` in the "
+                "order of training, or, if they are, set check = false."
             )
         warnings.warn(f"{said}. Check that it is the right file.", stacklevel=1)
+
+
+def _score(context: Context, checkpoint: int, task: int, outputs_of: int) -> float:
+    """Accuracy among one task's classes, read from the outputs of that task or of another."""
+    logits, targets = context.logits(checkpoint, task, "test"), context.rows(task, "test").targets
+    own, read = context.layout.columns(task), context.layout.columns(outputs_of)
+    if len(read) != len(own) or read.max() >= logits.shape[1]:
+        return 0.0
+    return float((own[logits[:, read].argmax(1)] == targets).float().mean())
 
 
 def _beyond_doubt(images: int) -> float:

@@ -126,15 +126,14 @@ def _which(following: pd.DataFrame) -> Section:
             y=rows.score_after.clip(lower=0),
             mode="markers",
             marker={"color": colour, "opacity": 0.6},
-            name=f"{ratio:g}",
+            name=f"{ratio:g} a dimension",
         )
         for (ratio, rows), colour in zip(ratios, theme.series_colours(len(ratios)), strict=True)
     ]
     figure = theme.themed(
         *points,
-        x="Capacity after one more task (dimensions)",
+        x="Capacity left (dimensions)",
         y="Score (negative ones drawn at 0)",
-        legend_title="Features for each dimension:",
     )
     return Section(
         "Which features are forgotten",
@@ -142,7 +141,7 @@ def _which(following: pd.DataFrame) -> Section:
         f"of the rest {low:.0%}. The capacity that a feature has left correlates {link:.2f} "
         "with its score.",
         [
-            Figure(figure, "Each point is a feature of the first task."),
+            Figure(figure, "Each point is a feature, coloured by how many the first task had."),
             "The model is trained by Adam, which moves a weight about as far for a small gradient "
             "as for a large one. That can mute the effect of importance.",
         ],

@@ -42,7 +42,9 @@ def test_accuracy_on_separable_digits_with_dead_pixels_matches_scikit_learn():
     h, y = (torch.tensor(x) for x in load_digits(return_X_y=True))
     h = h.float() / 16
     found = (fit_probe(h[:900], y[:900])(h[900:]).argmax(1) == y[900:]).double().mean()
-    assert found == approx(reference(h[:900], y[:900]).score(h[900:], y[900:]), abs=0.005)
+    assert found == approx(
+        reference(h[:900], y[:900]).score(h[900:].numpy(), y[900:].numpy()), abs=0.005
+    )
 
 
 @given(st.integers(1, 4), st.integers(1, 6), st.sampled_from([0, 1e-4, 1, 1e4]))
@@ -105,7 +107,9 @@ def test_the_probe_matrix_matches_scikit_learn(scenario, tmp_path):
         h = torch.cat([context.activations(i, task, "train") for task in among])
         y = torch.cat([context.rows(task, "train").targets for task in among])
         test = context.activations(i, j, "test"), context.rows(j, "test").targets
-        assert summary["probe_accuracy"][i][j] == approx(reference(h, y).score(*test), abs=0.005)
+        assert summary["probe_accuracy"][i][j] == approx(
+            reference(h, y).score(*map(np.asarray, test)), abs=0.005
+        )
 
 
 def test_the_buffer_is_measured_beside_its_control(replayed):

@@ -64,9 +64,16 @@ def test_a_missing_normalisation_is_refused(tmp_path):
 def test_checkpoints_out_of_order_are_refused(tmp_path):
     study = pictures.trained(pictures.convnet, "class", ((0, 1, 2), (3, 4, 5), (6, 7, 8)))
     swapped = replace(study, checkpoints=[study.checkpoints[i] for i in (0, 2, 1)], replay=None)
-    with pytest.raises(InputError, match="but the earlier checkpoint 1 scores"):
+    with pytest.raises(InputError, match="in the order of training"):
         cl_interp.record(swapped, tmp_path)
     cl_interp.record(replace(swapped, check=False), tmp_path)
+
+
+def test_tasks_out_of_order_are_refused(tmp_path):
+    study = pictures.trained(pictures.convnet, "class", ((0, 1), (2, 3), (4, 5), (6, 7), (8, 9)))
+    swapped = replace(study, tasks=[study.tasks[i] for i in (0, 1, 2, 4, 3)], replay=None)
+    with pytest.raises(InputError, match="in the order of training"):
+        cl_interp.record(swapped, tmp_path)
 
 
 def test_a_task_that_was_never_learned_is_only_warned_of(tmp_path):

@@ -59,7 +59,7 @@ def _assumptions(table: pd.DataFrame) -> str:
     if not table.squared_loss.all():
         broken.append("the outputs are not those of a squared loss")
     if table.features_moved.isna().any():
-        broken.append("the features changed width or were zero")
+        broken.append("the features were zero")
     elif table.features_moved.max() > 1e-3:
         broken.append(f"the features moved by up to {table.features_moved.max():.0%} at a boundary")
     if not table.linear_head.all():

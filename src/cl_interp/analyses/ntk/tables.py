@@ -124,10 +124,10 @@ def _modes(boundary: Boundary, following: Modes) -> Named:
 def _assumptions(boundary: Boundary) -> dict:
     context, now = boundary.context, boundary.now
     before, after = (context.activations(i, now, "test") for i in (now, now + 1))
-    head, same = context.head(now), before.shape == after.shape
+    head = context.head(now)
     return {
         "checkpoint": now,
         "squared_loss": boundary.squared,
         "linear_head": head is not None and not head.cosine,
-        "features_moved": ratio((after - before).norm(), before.norm()) if same else nan,
+        "features_moved": ratio((after - before).norm(), before.norm()),
     }
