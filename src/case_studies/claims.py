@@ -86,11 +86,11 @@ def claims_table(claims: Sequence[Claim]) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "claim": claim.statement,
+            "verdict": claim.verdict,
             "paper": claim.paper or "–",
             "test": f"{claim.measure} {claim.bound}",
             "ours": str(ours := Interval.of(claim.values)),
             "seeds": ours.seeds,
-            "verdict": claim.verdict,
         }
         for claim in claims
     )
