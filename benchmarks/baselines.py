@@ -82,7 +82,7 @@ def dictionaries(context: Context) -> dict[str, float]:
         latents = min(len(rows) // 32, MAX_LATENTS)
         for half in (rows[::2], rows[1::2]):
             recipes.topk(half[:, :MAX_AXES], latents, round(latents**0.5 / 2), QUICK_STEPS)
-        recipes.topk(rows[::2], 128, 16, QUICK_STEPS)
+        recipes.topk(rows[::2, :MAX_AXES], 128, 16, QUICK_STEPS)
 
     recipes.topk(rows, 16, 2, steps=1)  # the optimiser's first step imports its compiler
     dense, sparse = (timed(work).seconds * len(everything) for work in (components, topk))

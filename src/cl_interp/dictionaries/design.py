@@ -8,10 +8,12 @@ there, what comes back is a few independent components.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torch import Tensor
+
 import crosscoders
 from cl_interp.dictionaries.components import MAX_ROTATED, component_crosscoder
 from cl_interp.dictionaries.encoding import encode, energies
-from cl_interp.dictionaries.sample import NEARLY_ALL, Sample
+from cl_interp.dictionaries.sample import MAX_AXES, NEARLY_ALL, Sample
 from cl_interp.dictionaries.sparse import QUICK_STEPS, SparseFits
 from cl_interp.features.stability import match
 from crosscoders import Config, Crosscoder
@@ -34,14 +36,17 @@ def fit_crosscoders(
     """
     if coders := _fine(halves, seed, latents):
         return [(coder, len(coder.bias)) for coder in (coders[0], *coders)]
-    k = halves[0].rank(0.9, 16)
-    rival = _plain(halves[0], Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed))
-    return [*(component_crosscoder(x, damped=True) for x in (whole, *halves)), (rival, 8 * k)]
+    rival = _rival(halves[0], seed)
+    fits = [component_crosscoder(sample, damped=True) for sample in (whole, *halves)]
+    return [*fits, (rival, len(rival.bias))]
 
 
 def _fine(halves: Sequence[Sample], seed: int, latents: int | None) -> list[Crosscoder]:
     if latents:
-        return [_plain(x, Config(latents=latents, seed=2 * seed + n)) for n, x in enumerate(halves)]
+        return [
+            half.refitted(_trained(half.rows, Config(latents=latents, seed=2 * seed + n)))
+            for n, half in enumerate(halves)
+        ]
     sparse = SparseFits(halves, seed)
     if agreement(sparse.quick(), halves) >= PROMISING:
         coders = sparse.full()
@@ -54,10 +59,18 @@ def _fine(halves: Sequence[Sample], seed: int, latents: int | None) -> list[Cros
     return []
 
 
-def _plain(sample: Sample, config: Config) -> Crosscoder:
+def _rival(sample: Sample, seed: int) -> Crosscoder:
+    """Trained on the leading axes at their own sizes, so that its cost does not grow with width."""
+    rank, k = sample.rank(0.9999, MAX_AXES), sample.rank(0.9, 16)
+    sizes = sample.variances[:rank].sqrt()
+    config = Config(latents=8 * k, k=k, steps=QUICK_STEPS, seed=seed)
+    coder = _trained(sample.whitened(rank)[:, None] * sizes, config)
+    return sample.crosscoder(coder.encoder[:, 0] * sizes, coder.bias, coder.kind, k)
+
+
+def _trained(rows: Tensor, config: Config) -> Crosscoder:
     # A start from the principal axes would be the same for every seed.
-    config = replace(config, init="rows", device=str(sample.rows.device))
-    return sample.refitted(crosscoders.train(sample.rows, config))
+    return crosscoders.train(rows, replace(config, init="rows", device=str(rows.device)))
 
 
 def agreement(coders: Sequence[Crosscoder], samples: Sequence[Sample]) -> float:
