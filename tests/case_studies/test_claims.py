@@ -35,4 +35,4 @@ def test_two_bounds_and_ties():
 
 def test_the_table_shows_the_interval_and_the_bound():
     row = claims_table([Claim("Up", "rise", pd.Series([-1.0, 1, 3]), above=0)]).iloc[0]
-    assert row.tolist() == ["Up", "–", "rise > 0", "1.0\xa0[−4.0,\xa06.0]", 3, "inconclusive"]
+    assert row.tolist() == ["Up", "inconclusive", "–", "rise > 0", "1.0\xa0[−4.0,\xa06.0]", 3]

@@ -41,4 +41,7 @@ def energies(coder: Crosscoder, latents: Float[Tensor, "row latent"]) -> Float[T
 def regressor(latents: Float[Tensor, "row latent"]) -> Float[Tensor, "latent row"]:
     """The matrix that takes any activations on these rows to their least-squares directions."""
     centred = (latents - latents.mean(0)).double()
-    return (torch.linalg.pinv(centred.T @ centred, rtol=1e-8, hermitian=True) @ centred.T).float()
+    scatter = centred.T @ centred
+    # A trace of a ridge lets collinear latents share a direction, and gives constant ones none.
+    scatter.diagonal().mul_(1 + 1e-8).add_(scatter.diagonal() == 0)
+    return torch.cholesky_solve(centred.T, torch.linalg.cholesky(scatter)).float()

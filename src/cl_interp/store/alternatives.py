@@ -48,29 +48,37 @@ def check_preprocessing(sources: Sources, shards: Shards, first: Survey) -> None
 
 
 def check_order(context: Context, doubtful: Sequence[int]) -> None:
-    """For each task that its own checkpoint has not learned, look for an earlier checkpoint that
-    has, and for a later task that the checkpoint knows as well as the others know theirs."""
-    layout, checkpoints = context.layout, context.manifest.checkpoints
-    usual = max(_score(context, task, task, task) for task in layout.tasks) - CLEARLY_BETTER
+    """Stop if a checkpoint that fails on its own task belongs to another; otherwise only warn,
+    since it may truly be damaged."""
     for task in doubtful:
-        own = _score(context, task, task, task)
-        said = (
-            f"{checkpoints[task].name} scores {own:.0%} among the classes of task {task}, its own"
-        )
-        rivals = {
-            f"the earlier {checkpoints[earlier].name} scores": _score(context, earlier, task, task)
-            for earlier in range(task)
-        }
-        for later in layout.tasks[task + 1 :]:
-            if (score := max(_score(context, task, later, x) for x in (task, later))) > usual:
-                rivals[f"on the images of task {later} it scores"] = score
-        best = max(rivals, key=rivals.__getitem__, default="")
-        if rivals.get(best, 0) > own + _beyond_doubt(len(context.rows(task, "test"))):
+        name, own = context.manifest.checkpoints[task].name, _score(context, task, task, task)
+        said = f"{name} scores {own:.0%} among the classes of task {task}, its own"
+        signs = _signs_of_disorder(context, task, doubtful)
+        best = max(signs, key=signs.__getitem__, default="")
+        if signs.get(best, 0) > own + _beyond_doubt(len(context.rows(task, "test"))):
             raise InputError(
-                f"{said}, but {best} {rivals[best]:.0%}. List `tasks` and `checkpoints` in the "
+                f"{said}, but {best} {signs[best]:.0%}. List `tasks` and `checkpoints` in the "
                 "order of training, or, if they are, set check = false."
             )
         warnings.warn(f"{said}. Check that it is the right file.", stacklevel=1)
+
+
+def _signs_of_disorder(context: Context, task: int, doubtful: Sequence[int]) -> dict[str, float]:
+    """Accuracies that would be low if the checkpoint were in its place, each after its meaning."""
+    score, tasks, signs = partial(_score, context), context.layout.tasks, {}
+    before = {earlier: score(earlier, task, task) for earlier in tasks[:task]}
+    # A damaged copy of a model that always knew every task shows neither of these.
+    learned_early = any(known > before[0] + CLEARLY_BETTER for known in before.values())
+    forgot_less = any(score(task, old, old) > score(old, old, old) for old in before)
+    if learned_early or forgot_less:
+        for earlier, known in before.items():
+            signs[f"the earlier {context.manifest.checkpoints[earlier].name} scores"] = known
+    learned = max(score(other, other, other) for other in tasks) - CLEARLY_BETTER
+    for later in tasks[task + 1 :]:
+        for outputs_of in (task, later) if later in doubtful else (task,):
+            if (known := score(task, later, outputs_of)) > learned:
+                signs[f"on the images of task {later} it scores"] = known
+    return signs
 
 
 def _score(context: Context, checkpoint: int, task: int, outputs_of: int) -> float:

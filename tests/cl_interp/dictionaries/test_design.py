@@ -1,8 +1,11 @@
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.linear_model import LinearRegression
 
 from cl_interp.dictionaries.components import component_crosscoder, skewed_rotation
 from cl_interp.dictionaries.design import fit_crosscoders
-from cl_interp.dictionaries.encoding import encode
+from cl_interp.dictionaries.encoding import encode, regressor
 from cl_interp.dictionaries.sample import Sample
 from cl_interp.features.stability import match
 
@@ -60,6 +63,17 @@ def test_faint_components_are_background_unless_they_are_clearly_one_sided():
     alone = latents * (torch.arange(latents.shape[1]) < features)
     whole, partial = ((rows - coder.decode(z)).var(0).sum() for z in (latents, alone))
     assert whole < 0.04 * rows.var(0).sum() and whole < partial / 3
+
+
+@given(st.integers(0, 2**31), st.integers(3, 40))
+def test_the_regressor_fits_as_least_squares_does_with_dead_and_repeated_latents(seed, rows):
+    random = torch.Generator().manual_seed(seed)
+    z, h = torch.randn(rows, 5, generator=random).relu(), torch.randn(rows, 3, generator=random)
+    z, h = torch.cat([z, z[:, :1], 0 * z[:, :1]], 1), h - h.mean(0)
+    directions, centred = regressor(z) @ h, z - z.mean(0)
+    best = LinearRegression().fit(z.double().numpy(), h.double().numpy()).predict(z.numpy())
+    assert (centred @ directions - h).norm() <= (torch.tensor(best) - h).norm() + 0.02 * h.norm()
+    assert not directions[-1].any()
 
 
 def test_the_leading_axes_of_wide_activations_are_the_exact_ones():

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 import cl_interp
 from cl_interp import InputError, Task
 from cl_interp.training import Schedule, train
-from tests.cl_interp import pictures
+from tests.cl_interp import pictures, planted
 from tests.cl_interp.data.digits import LABELS, inputs, write_digits, write_study
 
 ARGS = {"in_chans": 1, "num_classes": 10, "layers": [1, 1, 1, 1], "channels": [16] * 4}
@@ -81,3 +81,10 @@ def test_a_task_that_was_never_learned_is_only_warned_of(tmp_path):
     stuck = replace(study, checkpoints=[study.checkpoints[i] for i in (0, 1, 1)])
     with pytest.warns(UserWarning, match="checkpoint 2 scores .* task 2, its own"):
         cl_interp.record(stuck, tmp_path)
+
+
+def test_a_damaged_copy_of_a_model_that_knows_every_task_is_only_warned_of(tmp_path):
+    damaged = planted.Net()
+    damaged.head.weight.data[2:] = 0
+    with pytest.warns(UserWarning, match="Check that it is the right file"):
+        cl_interp.record(planted.study(damaged), tmp_path)
