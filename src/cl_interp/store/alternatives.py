@@ -1,8 +1,8 @@
 """Checks that no other reading of the study fits the checkpoints far better."""
 
 import warnings
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 
@@ -50,10 +50,11 @@ def check_preprocessing(sources: Sources, shards: Shards, first: Survey) -> None
 def check_order(context: Context, doubtful: Sequence[int]) -> None:
     """Stop if a checkpoint that fails on its own task belongs to another; otherwise only warn,
     since it may truly be damaged."""
+    score = cache(partial(_score, context))
     for task in doubtful:
-        name, own = context.manifest.checkpoints[task].name, _score(context, task, task, task)
+        name, own = context.manifest.checkpoints[task].name, score(task, task, task)
         said = f"{name} scores {own:.0%} among the classes of task {task}, its own"
-        signs = _signs_of_disorder(context, task, doubtful)
+        signs = _signs_of_disorder(context, score, task, doubtful)
         best = max(signs, key=signs.__getitem__, default="")
         if signs.get(best, 0) > own + _beyond_doubt(len(context.rows(task, "test"))):
             raise InputError(
@@ -63,9 +64,11 @@ def check_order(context: Context, doubtful: Sequence[int]) -> None:
         warnings.warn(f"{said}. Check that it is the right file.", stacklevel=1)
 
 
-def _signs_of_disorder(context: Context, task: int, doubtful: Sequence[int]) -> dict[str, float]:
+def _signs_of_disorder(
+    context: Context, score: Callable[[int, int, int], float], task: int, doubtful: Sequence[int]
+) -> dict[str, float]:
     """Accuracies that would be low if the checkpoint were in its place, each after its meaning."""
-    score, tasks, signs = partial(_score, context), context.layout.tasks, {}
+    tasks, signs = context.layout.tasks, {}
     before = {earlier: score(earlier, task, task) for earlier in tasks[:task]}
     # A damaged copy of a model that always knew every task shows neither of these.
     learned_early = any(known > before[0] + CLEARLY_BETTER for known in before.values())
