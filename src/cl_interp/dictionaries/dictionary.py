@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from cl_interp.checkpoints.names import under
 from cl_interp.dictionaries.encoding import encode
 from cl_interp.store.shards import Shard
 from crosscoders import Crosscoder
@@ -69,16 +69,9 @@ def to_shard(fits: Sequence[Dictionary]) -> Shard:
 
 def from_shard(shard: Shard, device: torch.device) -> list[Dictionary]:
     """The inverse of `to_shard`."""
-
-    def under(prefix: str) -> dict[str, Any]:
-        names = (name for name in shard.tensors if name.startswith(prefix))
-        return {x.removeprefix(prefix): shard.tensors[x].to(device, copy=True) for x in names}
-
-    return [
-        Dictionary(
-            Crosscoder.from_tensors(**under(f"{n}/coder/"), **kind), size, **under(f"{n}/own/")
-        )
-        for n, (kind, size) in enumerate(
-            zip(shard.meta["coders"], shard.meta["sizes"], strict=True)
-        )
-    ]
+    tensors = {name: x.to(device, copy=True) for name, x in shard.tensors.items()}
+    fits = []
+    for n, (kind, size) in enumerate(zip(shard.meta["coders"], shard.meta["sizes"], strict=True)):
+        coder = Crosscoder.from_tensors(**under(tensors, f"{n}/coder/"), **kind)
+        fits.append(Dictionary(coder, size, **under(tensors, f"{n}/own/")))
+    return fits
