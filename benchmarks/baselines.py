@@ -4,14 +4,13 @@ A whole study would take hours, so each recipe is timed on a sample of its work 
 """
 
 import time
-import warnings
 from collections.abc import Iterable
 from statistics import fmean
 
 import datasets
-import numpy as np
 import recipes
 import torch
+from sklearn.decomposition import PCA
 from stopwatch import timed
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -21,15 +20,13 @@ from torchvision.transforms import v2
 
 from cl_interp import Context
 from cl_interp.analyses.probes import fit_probe
-from cl_interp.dictionaries.components import MAX_ROTATED
 from cl_interp.dictionaries.fitting import ROWS
-from cl_interp.dictionaries.pair import pairs
-from cl_interp.dictionaries.sample import MAX_AXES
-from cl_interp.dictionaries.sparse import MAX_LATENTS, QUICK_STEPS
+from cl_interp.store.site import studied_sites
+from crosscoders.pooling import FITS, K
 
 MEAN, STD = [0.5] * 3, [0.25] * 3
-EVALUATIONS = 32 * 3 + 2 * 7 * 13
-"""An account's mixtures under three dictionaries, and its restorations and damages."""
+EVALUATIONS = 8 + 2 * 8 * 13 + 10
+"""An account's mixtures, its restorations and damages, and the features restored singly."""
 
 
 @torch.no_grad()
@@ -62,31 +59,18 @@ def forward_passes(context: Context, data: str) -> dict[str, float]:
 
 
 def dictionaries(context: Context) -> dict[str, float]:
-    """The middle pair: components of the whole and of each half, and each checkpoint's directions;
-    and the pipeline's three short TopK fits."""
-    everything = pairs(context)
-    pair, count = everything[len(everything) // 2], len(context.rows(0, "train"))
-    images = pair.select([pair.task], "train", 2 * ROWS)
-    images |= pair.select(pair.span[1:], "train", min(2 * ROWS, 4 * count))
-
-    rows = pair.rows("train", images).flatten(1).cpu()
-
-    def components() -> None:
-        samples = (x.numpy() for x in (rows, rows[::2], rows[1::2]))
-        with warnings.catch_warnings(action="ignore"):  # FastICA seldom converges
-            latents, *_ = [recipes.components(x, MAX_ROTATED) for x in samples]
-        seen = torch.cat([pair.stored(s, "train", images)[:, 0] for s in pair.span], 1)
-        np.linalg.lstsq(latents, seen.cpu().numpy())
-
-    def topk() -> None:
-        latents = min(len(rows) // 32, MAX_LATENTS)
-        for half in (rows[::2], rows[1::2]):
-            recipes.topk(half[:, :MAX_AXES], latents, round(latents**0.5 / 2), QUICK_STEPS)
-        recipes.topk(rows[::2, :MAX_AXES], 128, 16, QUICK_STEPS)
-
-    recipes.topk(rows, 16, 2, steps=1)  # the optimiser's first step imports its compiler
-    dense, sparse = (timed(work).seconds * len(everything) for work in (components, topk))
-    return {"crosscode: FastICA and lstsq": dense, "crosscode: those, and TopK": dense + sparse}
+    """The fits of the pipeline's three pools, at the same sizes, on scikit-learn's principal axes.
+    It leaves out denoising, pooling, distillation and probes."""
+    (site,), seconds = studied_sites(context), 0.0
+    images = site.select(context.layout.tasks, "train", ROWS)
+    rows = torch.cat([site.stored(s, "train", images).values[:, 0] for s in site.checkpoints], 1)
+    recipes.topk(rows[:, :16], 16, 2, steps=1)  # the optimiser's first step imports its compiler
+    for sample, pools in ((rows.cpu(), 1), (rows[::2].cpu(), 2)):
+        size = round(2 * len(sample) ** 0.5)
+        axes = timed(PCA(min(size, sample.shape[1])).fit_transform, sample.numpy())
+        fit = timed(recipes.topk, torch.from_numpy(axes.result), size, K, 2 * size)
+        seconds += pools * (axes.seconds + (FITS + 2) * fit.seconds)
+    return {"crosscode: PCA and TopK fits": seconds}
 
 
 def heads(context: Context) -> dict[str, float]:

@@ -2,17 +2,10 @@
 
 import numpy as np
 import torch
-from sklearn.decomposition import FastICA
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestCentroid
 from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vmap
-
-
-def components(rows: np.ndarray, count: int) -> np.ndarray:
-    """Both signs of scikit-learn's independent components, as latents."""
-    sources = FastICA(count, whiten_solver="eigh", random_state=0).fit_transform(rows)
-    return np.maximum(np.hstack([sources, -sources]), 0)
 
 
 def topk(rows: Tensor, latents: int, k: int, steps: int) -> None:

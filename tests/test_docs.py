@@ -57,6 +57,7 @@ def test_the_analyses_page():
 def test_the_crosscoders_page():
     names = run_examples("crosscoders.md")
     assert names["quality"].l0 == pytest.approx(8, abs=0.5) and names["sae"].cfg.d_in == 64
+    assert names["found"].min() > 0.9
 
 
 def test_the_training_page():

@@ -12,7 +12,7 @@ from case_studies.face_to_forgetting.findings import account, mean_causes
 from case_studies.figures import interval_table
 from case_studies.study import CaseStudy
 from case_studies.sweep import Results
-from cl_interp.features.account import CAUSES
+from cl_interp.features.account import PARTS
 from cl_interp.report.figures import stacked_causes
 from cl_interp.report.page import Figure, Section, Table
 from cl_interp.report.theme import literal
@@ -45,7 +45,7 @@ FOR_PLASTICITY = {
     "mixup": Mixup(),
     "G-Mixup": GMixup(),
 }
-TESTED = {"task": "rotation", "class": "competition"}
+TESTED = {"task": "misalignment", "class": "competition"}
 """The cause whose removal is tested in each scenario."""
 
 
@@ -55,6 +55,7 @@ def experiments(scale: str) -> list[Account]:
     if scale == "smoke":
         methods = {scenario: {"none": Method(), "replay": Replay(5)} for scenario in methods}
     base = replace(baseline(scale), tasks=3, old=(0,)) if scale == "cpu" else baseline(scale)
+    base = replace(base, dictionary={"latents": 8, "fits": 1})  # Accounts need no features.
     return [
         replace(base, name=f"{scenario}: {name}", scenario=scenario, method=method)
         for scenario, named in methods.items()
@@ -84,7 +85,7 @@ def sections(results: Results) -> list[Section]:
     rows = {
         x.name: {
             **{f"{c} (%)": results.by_seed(x.name, "accuracy", c) for c in ("learned", "final")},
-            **{cause: account(results, x.name, cause) for cause in CAUSES},
+            **{cause: account(results, x.name, cause) for cause in PARTS},
         }
         for x in results.experiments
     }

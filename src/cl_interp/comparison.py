@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.stats import t as student
 
 from cl_interp.errors import InputError
-from cl_interp.features.account import CAUSES
+from cl_interp.features.account import PARTS
 from cl_interp.report.figures import stacked_causes
 from cl_interp.report.page import Block, Figure, Section, Table, page, strict_json
 from cl_interp.report.sentences import points
@@ -21,7 +21,7 @@ from cl_interp.report.summary import FORMAT
 from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST
 
-_QUANTITIES = ["lost", *CAUSES]
+_KEYS = ("format", "scenario", "tasks", "accuracy", "accounts")
 _SEED = re.compile(r"[-_./ ]*seed[-_= ]?\d+", re.IGNORECASE)
 
 
@@ -54,22 +54,24 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     site = shared[-1]  # the deepest
     root = Path(os.path.commonpath([folder.parent for folder in folders]))
     names = [folder.relative_to(root).as_posix() for folder in folders]
-    each = pd.DataFrame(_row(summary, site) for summary in summaries).set_axis(
+    causes = _shared_causes(summaries, site)
+    quantities = ["lost", *causes]
+    each = pd.DataFrame(_row(summary, site, quantities) for summary in summaries).set_axis(
         pd.Index(names, name="run")
     )
     methods = pd.Index([_SEED.sub("", name).strip("/_-") or "all" for name in names], name="method")
-    table = each.groupby(methods, sort=False).apply(_pooled)
-    finding, *others = [_verdict(table, name) for name in table.index[1:]] or [_alone(table)]
+    table = each.groupby(methods, sort=False).apply(_pooled, quantities)
+    finding, *others = [_verdict(table, x, causes) for x in table.index[1:]] or [_alone(table)]
     blocks: list[Block | str] = [
         *others,
         *_mismatches(names, summaries),
         Figure(
-            stacked_causes(table, "method"),
+            stacked_causes(table, "method", causes),
             f"Accuracy lost at the site {site}, by cause, averaged over old tasks: a method "
             "removes the colours that shrink.",
         ),
         Table(
-            (100 * each[["first accuracy", "final accuracy", *_QUANTITIES]]).reset_index(),
+            (100 * each[["first accuracy", "final accuracy", *quantities]]).reset_index(),
             "Each run, in points. First accuracy is on each task as it was learned: a method that "
             "learns less has less to lose.",
             dict.fromkeys(each.columns, ".1f"),
@@ -86,20 +88,28 @@ def _read(folder: Path) -> dict[str, Any]:
         summary = json.loads((folder / "summary.json").read_bytes())
         if summary["format"] > FORMAT:
             raise InputError(f"{folder} is from a newer cl-interp. Upgrade to open it.")
-        return {name: summary[name] for name in ("scenario", "tasks", "accuracy", "accounts")}
+        return {name: summary[name] for name in _KEYS}
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
         raise InputError(
             f"{folder} holds no finished run. Give the --out folder of `cl-interp run`."
         ) from error
 
 
-def _row(summary: dict[str, Any], site: str) -> dict[str, float]:
+def _shared_causes(summaries: list[dict[str, Any]], site: str) -> list[str]:
+    """The finest causes that all runs have. Those of different formats are defined differently."""
+    if len({summary["format"] for summary in summaries}) > 1:
+        return []
+    found = [x["causes"] for summary in summaries for x in summary["accounts"] if x["site"] == site]
+    return list(PARTS if any(None in causes.values() for causes in found) else found[0])
+
+
+def _row(summary: dict[str, Any], site: str, quantities: Sequence[str]) -> dict[str, float]:
     accounts = [account for account in summary["accounts"] if account["site"] == site]
     row = {
         "first accuracy": fmean(scores[task] for task, scores in enumerate(summary["accuracy"])),
         "final accuracy": fmean(summary["accuracy"][-1]),
     }
-    for name in _QUANTITIES:
+    for name in quantities:
         row[name] = fmean((account | account["causes"])[name] for account in accounts)
         halves = [
             (high - low) / 2 for low, high in (account["intervals"][name] for account in accounts)
@@ -108,31 +118,36 @@ def _row(summary: dict[str, Any], site: str) -> dict[str, float]:
     return row
 
 
-def _pooled(seeds: pd.DataFrame) -> pd.Series:
+def _pooled(seeds: pd.DataFrame, quantities: Sequence[str]) -> pd.Series:
     """Means over seeds. Noise is that of the test images, or of the seeds where that is larger."""
     pooled = seeds.mean()
-    for name in _QUANTITIES if len(seeds) > 1 else ():
+    for name in quantities if len(seeds) > 1 else ():
         over_seeds = student.ppf(0.975, len(seeds) - 1) * seeds[name].sem()
         pooled[f"{name}_noise"] = max(pooled[f"{name}_noise"], over_seeds)
     return pd.concat([pd.Series({"runs": len(seeds)}), pooled])
 
 
-def _verdict(table: pd.DataFrame, name: str) -> str:
+def _verdict(table: pd.DataFrame, name: str, causes: Sequence[str]) -> str:
     base, run = table.iloc[0], table.loc[name]
-    change = {x: run[x] - base[x] for x in _QUANTITIES}
+    change = {x: run[x] - base[x] for x in causes}
     sure = [
         x
-        for x in CAUSES
+        for x in causes
         if abs(change[x]) > (run[f"{x}_noise"] ** 2 + base[f"{x}_noise"] ** 2) ** 0.5
     ]
     moved = [
         f"{'removes' if change[x] < 0 else 'adds'} {points(abs(change[x]))} of {x}"
         for x in sorted(sure, key=change.__getitem__)
     ]
-    causes = f"it {', '.join(moved)}" if moved else "no cause differs beyond the noise"
+    said = f"it {', '.join(moved)}" if moved else "no cause differs beyond the noise"
+    if not causes:
+        said = (
+            "their causes cannot be compared, because an earlier release wrote some of them. Bring "
+            "such a folder up to date with `cl-interp run FOLDER --out FOLDER`"
+        )
     return (
         f"{name} loses {points(run.lost)} points a task, against {points(base.lost)} for "
-        f"{base.name}: {causes}."
+        f"{base.name}: {said}."
     )
 
 

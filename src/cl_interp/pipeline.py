@@ -10,7 +10,7 @@ from cl_interp.analyses.running import run_analyses
 from cl_interp.devices import Team
 from cl_interp.dictionaries.fitting import crosscode
 from cl_interp.errors import InputError
-from cl_interp.report.outputs import MAIN_FILES, publish
+from cl_interp.report.outputs import MAIN_FILES, keep_earlier_format, publish
 from cl_interp.result import Result
 from cl_interp.store.context import Context
 from cl_interp.store.folder import Folder
@@ -44,6 +44,8 @@ def run_until(last: Stage, study: Study | str | Path, out: str | Path, team: Tea
     analyses = resolve(wanted)
     folder.require_free([MANIFEST, *(MAIN_FILES if last in ("analyze", "report") else ())])
     with folder.locked() if team.leads else nullcontext():
+        if team.leads:
+            keep_earlier_format(folder)
         team.wait()
         context = record_study(source, folder, team) if isinstance(source, Study) else source
         result = Result(context, analyses)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from cl_interp.accounts.anchored import anchored_recovery
 from cl_interp.accounts.measuring import latents_of
+from cl_interp.accounts.pair import Pair, pairs
 from cl_interp.analyses.analysis import Analysis
 from cl_interp.dictionaries.dictionary import Dictionary
-from cl_interp.dictionaries.fitting import dictionaries
-from cl_interp.dictionaries.pair import Pair, pairs
+from cl_interp.dictionaries.fitting import load_dictionary
 from cl_interp.errors import InputError
 from cl_interp.models.sites import FEATURES
 from cl_interp.report.page import Section, figures_in, notebook_frame, page
@@ -84,11 +84,13 @@ class Result:
         self, task: int, site: str = FEATURES, after: int | None = None
     ) -> Float[Tensor, "feature checkpoint width"]:
         """Each feature's direction at each checkpoint from `task` to `after`."""
-        return self.dictionary(task, site, after).directions.transpose(0, 1).cpu()
+        pair = self._pair(task, site, after)
+        directions = load_dictionary(pair.site).directions[pair.before : pair.after + 1]
+        return directions.transpose(0, 1).cpu()
 
     def dictionary(self, task: int, site: str = FEATURES, after: int | None = None) -> Dictionary:
-        """The features' encoder and directions, with the crosscoder behind them."""
-        return dictionaries(self._pair(task, site, after))[0].without_background()
+        """The site's features, with the crosscoder behind them. It is the same for every task."""
+        return load_dictionary(self._pair(task, site, after).site)
 
     def edited(
         self,
@@ -121,9 +123,9 @@ class Result:
 
     def _pair(self, task: int, site: str, after: int | None) -> Pair:
         known = pairs(self.context)
-        found = [p for p in known if (p.task, p.site) == (task, site) and after in (None, p.after)]
-        if not found:
-            have = ", ".join(f"({p.task}, {p.site!r}, {p.after})" for p in known) or "none"
+        found = [p for p in known if (p.task, p.site.name) == (task, site)]
+        if not (found := [p for p in found if after in (None, p.after)]):
+            have = ", ".join(f"({p.task}, {p.site.name!r}, {p.after})" for p in known) or "none"
             raise InputError(
                 f"No features for task {task} at {site!r}. As (task, site, after), there are: "
                 f"{have}."

@@ -3,9 +3,10 @@
 from crosscoders.callbacks import log_to_tensorboard, log_to_wandb
 from crosscoders.config import Config
 from crosscoders.errors import ConfigError, DataError, DivergedError, FormatError
-from crosscoders.evaluation import Evaluation, evaluate
+from crosscoders.evaluation import Evaluation, correlations, evaluate
 from crosscoders.export import from_sae_lens, to_sae_lens
 from crosscoders.model import Crosscoder
+from crosscoders.pooling import pool
 from crosscoders.regression import least_squares, refit
 from crosscoders.training import Report, train, train_many
 
@@ -18,11 +19,13 @@ __all__ = [
     "Evaluation",
     "FormatError",
     "Report",
+    "correlations",
     "evaluate",
     "from_sae_lens",
     "least_squares",
     "log_to_tensorboard",
     "log_to_wandb",
+    "pool",
     "refit",
     "to_sae_lens",
     "train",

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Float64
+from jaxtyping import Float, Float64
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from crosscoders.activations import Activations, blocks
 from crosscoders.model import Crosscoder
@@ -51,3 +52,16 @@ def evaluate(coder: Crosscoder, activations: Activations) -> Evaluation:
     variance = squares - total.square().sum(1) / count
     fvu = torch.where(variance > 0, error / variance, error.sign())
     return Evaluation(fvu.cpu(), fired.cpu() / count)
+
+
+def correlations(
+    latents: Float[Tensor, "row latent"], others: Float[Tensor, "row other"]
+) -> Float[Tensor, "latent other"]:
+    """Pearson correlations between two sets of latents on the same rows, dense or sparse. They are
+    0 for a latent that never varies."""
+    first, second = (x.to_dense() for x in (latents, others))
+    first, second = first - first.mean(0), normalize(second - second.mean(0), dim=0, eps=1e-30)
+    # With one side centred the other need not be, so a sparse one stays sparse.
+    products = (latents if latents.is_sparse else first).T @ second
+    lengths = first.norm(dim=0)[:, None]
+    return torch.where(lengths > 0, products / lengths, 0)

@@ -37,7 +37,7 @@ class Report:
 
 
 @contextmanager
-def _plain_torch() -> Iterator[None]:
+def plain_torch() -> Iterator[None]:
     """Neither autograd nor the caller's autocast: the steps choose their own precision."""
     with (
         torch.no_grad(),
@@ -47,7 +47,7 @@ def _plain_torch() -> Iterator[None]:
         yield
 
 
-@_plain_torch()
+@plain_torch()
 def train(
     activations: Activations,
     config: Config | None = None,
@@ -97,7 +97,7 @@ def train(
     return coder
 
 
-@_plain_torch()
+@plain_torch()
 def train_many(
     activations: Sequence[Activations],
     config: Config | Sequence[Config] | None = None,

@@ -2,7 +2,6 @@ import json
 from dataclasses import replace
 from importlib import import_module
 
-import pandas as pd
 import pytest
 import timm
 import torch
@@ -13,7 +12,6 @@ from case_studies.__main__ import COMMANDS, app
 from case_studies.data import Images, load
 from case_studies.low_rank.experiments import Forecast
 from case_studies.plasticity.experiments import Stream
-from cl_interp.features.account import CAUSES
 from cl_interp.training import Method, train_stream
 
 
@@ -34,11 +32,6 @@ def test_smoke_scale_runs_offline_and_opens_with_its_claims(name, tmp_path):
     undefined = [claim["statement"] for claim in summary["claims"] if claim["mean"] is None]
     assert not undefined
     assert html.index("<table>") < html.index('class="plot"')
-    if (accounts := tmp_path / "tables" / "accounts.csv").exists():
-        table = pd.read_csv(accounts)
-        assert table[list(CAUSES)].sum(axis=1).tolist() == pytest.approx(
-            table.lost.tolist(), abs=1e-4
-        )
 
 
 def test_a_missing_data_folder_is_a_short_error(tmp_path):

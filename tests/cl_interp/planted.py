@@ -79,10 +79,10 @@ def turned(features, degrees):
 
 def damaged(cause):
     net = Net()
-    if cause == "fading":
-        return moved(net, OLD, 0.15 * AXES[:, OLD])
-    if cause == "rotation":
+    if cause == "drift":
         return moved(net, OLD, turned(OLD, 85.0))
+    if cause == "degradation":
+        return moved(net, OLD, 0 * AXES[:, OLD])
     if cause == "shift":
         net.embed.bias.data += 1.5 * AXES[:, 0]
     if cause == "readout":
@@ -90,6 +90,10 @@ def damaged(cause):
     if cause == "competition":
         net.head.bias.data[2] += 1.2
     return net
+
+
+QUICK = {"fits": 1, "latents": 24}
+"""Dictionary settings for tests that are not about features."""
 
 
 def study(after, before=None, **settings):

@@ -11,7 +11,7 @@ from tests.cl_interp import pictures, planted
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("cause", ["fading", "rotation"])
+@pytest.mark.parametrize("cause", ["drift", "degradation"])
 def test_planted_damage_gets_the_loss(cause, tmp_path):
     result = cl_interp.run(planted.study(planted.damaged(cause)), tmp_path)
     (account,) = result.summary["accounts"]

@@ -35,13 +35,10 @@ def test_the_demo_forgets_and_writes_the_documented_files(finished_demo):
     features = pd.read_parquet(finished_demo / "features.parquet")
     assert not features.duplicated(["task", "feature", "checkpoint"]).any()
     assert set(features[features.task == 1].checkpoint) == {1, 2, 3, 4}
-    assert (
-        features[
-            ["strength", "capacity", "drift_angle", "readout_angle", "blame", "stability", "fate"]
-        ]
-        .notna()
-        .all(axis=None)
-    )
+    assert features[["strength", "blame", "stability", "fate"]].notna().all(axis=None)
+    # A feature keeps its number, so at one checkpoint all accounts agree on what it holds.
+    assert (features.groupby(["feature", "checkpoint"]).recoverability.nunique() == 1).all()
+    assert features.groupby("task").feature.nunique().nunique() == 1
 
 
 def test_a_finished_run_loads_no_model_and_changes_no_file(demo, monkeypatch):
@@ -146,16 +143,18 @@ def test_help_does_not_import_torch():
 
 
 def test_compare_says_which_cause_a_method_removes(tmp_path):
-    both = planted.damaged("rotation")
+    both = planted.damaged("drift")
     both.head.bias.data[2] += 0.4
     for name, net in [("plain", both), ("fixed", planted.damaged("competition"))]:
         for seed in (0, 1):
-            study = planted.study(net, seed=seed, tasks=planted.tasks(400, 300))
+            study = planted.study(
+                net, seed=seed, tasks=planted.tasks(400, 300), dictionary=planted.QUICK
+            )
             cl_interp.run(study, tmp_path / f"{name}-seed{seed}")
     runs = sorted(tmp_path.iterdir(), reverse=True)
     ended = command("compare", *runs, "--out", tmp_path / "both")
     assert ended.exit_code == 0
-    assert ended.stdout.startswith("fixed loses") and "of rotation" in ended.stdout.split("adds")[0]
+    assert ended.stdout.startswith("fixed loses") and "of drift" in ended.stdout.split("adds")[0]
     methods = json.loads((tmp_path / "both/summary.json").read_text())["methods"]
     assert [(row["method"], row["runs"]) for row in methods] == [("plain", 2), ("fixed", 2)]
     assert command("compare", runs[0], tmp_path / "nowhere").exit_code == 2

@@ -49,11 +49,10 @@ def test_each_planted_fate_is_clear(seed):
 
 
 @pytest.mark.parametrize("build", [bridge.planted, bridge.trained])
-def test_the_true_causes_sum_to_what_the_studys_modules_lost(build):
+def test_the_toys_forget_and_their_true_causes_sum_to_that(build):
     toy = build()
     assert accuracy(toy, 0) > 0.95 > 0.7 > accuracy(toy, 1)
     assert sum(toy.causes.values()) == pytest.approx(accuracy(toy, 0) - accuracy(toy, 1), abs=1e-3)
-    assert abs(toy.causes["unexplained"]) < 2e-3
 
 
 def result_of(toy, chosen, spoil=lambda directions, latents, fates: None):

@@ -13,9 +13,11 @@ from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
 from cl_interp import Team, run
 from cl_interp.features.account import CAUSES
+from cl_interp.features.fates import FATES
 from cl_interp.training import Method, Schedule, flip, train
 
 BLAMED = 10
+_RATIOS = ["strength", "recoverability"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,8 @@ class Account(Experiment):
     """How many of each class's training images the tasks take."""
     pretraining: Schedule | None = None
     """How to train the network first, on the rest of every class."""
+    dictionary: dict[str, int] = field(default_factory=dict)
+    """The study's key of that name."""
 
     def run(self, images: Images, seed: int, scratch: Path) -> Tables:
         """The tables `accounts` and `accuracy`, in points; `blamed`, the median change of the ten
@@ -51,11 +55,12 @@ class Account(Experiment):
             seed=seed,
             sites=self.sites,
             pairs=[(task, self.tasks - 1) for task in self.old],
+            dictionary=self.dictionary,
             analyses=(),
             check=False,
         )
         result = run(study, scratch, team=Team())
-        points = ["lost", *CAUSES, "rotation_spread", "accuracy_after", "accuracy_aligned"]
+        points = ["lost", *CAUSES, "misalignment", "accuracy_after"]
         accounts = 100 * result.tables["accounts"].set_index(["site", "task"])[points]
         matrix = result.summary["accuracy"]
         accuracy = {
@@ -70,25 +75,17 @@ class Account(Experiment):
 
 
 def _harm(features: pd.DataFrame) -> Tables:
+    """A network with no features gets undefined values."""
     before, after = (
         features[features.checkpoint == features[end]].set_index(["task", "feature"])
         for end in ("before", "after")
     )
-    changes = pd.DataFrame(
-        {
-            "strength": after.strength / before.strength,
-            "capacity": after.capacity / before.capacity,
-            "drift_angle": after.drift_angle,
-            "readout_angle": after.readout_angle - before.readout_angle,
-            "stability": after.stability,
-        }
-    )
+    changes = (after.filter(_RATIOS) / before.filter(_RATIOS)).assign(stability=after.stability)
     worst = after.blame.sort_values(ascending=False).groupby("task").head(BLAMED).index
-    blame = after.blame.clip(lower=0).groupby(after.fate).sum()
-    return {
-        "blamed": changes.loc[worst].groupby("task").median().reset_index(),
-        "fates": (100 * blame / blame.sum()).rename("share").reset_index(),
-    }
+    blamed = changes.loc[worst].median().reindex([*_RATIOS, "stability"])
+    blame = after.blame.clip(lower=0).groupby(after.fate).sum().astype(float)
+    shares = 100 * blame.reindex(FATES, fill_value=0) / blame.sum()
+    return {"blamed": pd.DataFrame([blamed]), "fates": pd.DataFrame([shares])}
 
 
 def baseline(scale: str) -> Account:

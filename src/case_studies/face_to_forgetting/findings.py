@@ -18,6 +18,8 @@ from cl_interp.report.theme import FATE_COLOURS, themed
 
 LAYERS = "ViT by layer"
 VARIED = ("weight decay 5", "rate ÷ 10", "rate × 3", "4× longer", "pretrained")
+_POINTS = ["lost", "misalignment", *CAUSES]
+_BY_DEPTH = ["lost", "misalignment", "degradation"]
 SECOND_HAND = "known to us only second-hand"
 
 
@@ -28,7 +30,9 @@ def account(results: Results, experiment: str, expression: str) -> pd.Series:
 
 def mean_causes(results: Results, experiments: Sequence[str]) -> pd.DataFrame:
     """The mean account of each experiment, as `stacked_causes` takes it."""
-    means = {x: {c: account(results, x, c).mean() for c in ("lost", *CAUSES)} for x in experiments}
+    means = {
+        x: {c: account(results, x, c).mean(skipna=False) for c in _POINTS} for x in experiments
+    }
     return pd.DataFrame(means).T / 100
 
 
@@ -37,8 +41,9 @@ def claims(results: Results) -> list[Claim]:
     at, blamed = partial(account, results), partial(results.by_seed, "ViT", "blamed")
 
     def fading_leads(statement: str, experiment: str, paper: str) -> Claim:
-        values = at(experiment, "fading - rotation")
-        return Claim(statement, "fading − rotation (points)", values, above=0, paper=paper)
+        values = results.by_seed(experiment, "fates", "faded + deleted - misaligned")
+        measure = "blame on faded or deleted features − that on misaligned ones (%)"
+        return Claim(statement, measure, values, above=0, paper=paper)
 
     layers, depths = _layers(results), _depths(results)
     ends = layers[layers.site != "features"].groupby("seed").features.agg(["first", "last"])
@@ -50,20 +55,21 @@ def claims(results: Results) -> list[Claim]:
     return [
         Claim(
             "A ViT forgets because its features' encodings change",
-            "fading + rotation, as a share of the loss (%)",
-            100 * at("ViT", "fading + rotation") / at("ViT", "lost"),
+            "drift + degradation, as a share of the loss (%)",
+            100 * at("ViT", "drift + degradation") / at("ViT", "lost"),
             above=50,
         ),
         Claim(
             "Forgotten features lose capacity",
-            "the ten most blamed features' capacity, after over before",
-            blamed("capacity"),
+            "the ten most blamed features' recoverability, after over before",
+            blamed("recoverability"),
             below=1,
         ),
         Claim(
-            "Forgotten features turn away from their readout",
-            "the rise in their readout angle (degrees)",
-            blamed("readout_angle"),
+            "More is misaligned than degraded",
+            "misalignment − degradation (points)",
+            at("ViT", "misalignment - degradation"),
+            paper=OURS,
             above=0,
         ),
         fading_leads("A ViT's features mostly fade", "ViT", SECOND_HAND),
@@ -71,7 +77,7 @@ def claims(results: Results) -> list[Claim]:
         *(fading_leads(f"Fading leads: {x}", x, OURS) for x in VARIED if x in ran),
         Claim(
             "Later blocks' features cost more accuracy",
-            "fading + rotation, last block − first block (points)",
+            "drift + degradation, last block − first block (points)",
             ends["last"] - ends["first"],
             above=0,
             paper=OURS,
@@ -91,19 +97,19 @@ def sections(results: Results) -> list[Section]:
     ran = [experiment.name for experiment in results.experiments]
     names = [x for x in ("ViT", "ResNet", *VARIED) if x in ran]
     causes, layers = mean_causes(results, names), _layers(results)
-    by_layer = layers.groupby("site", sort=False)[["lost", *CAUSES]].mean() / 100
+    by_layer = layers.groupby("site", sort=False)[_POINTS].mean() / 100
     details = {
         name: {
             "accuracy when learned (%)": results.by_seed(name, "accuracy", "learned"),
             "lost (points)": account(results, name, "lost"),
-            "won back by one rotation": account(results, name, "accuracy_aligned - accuracy_after"),
+            "degradation (points)": account(results, name, "degradation"),
             "strength ratio": results.by_seed(name, "blamed", "strength"),
-            "drift angle": results.by_seed(name, "blamed", "drift_angle"),
+            "recoverability ratio": results.by_seed(name, "blamed", "recoverability"),
             "stability": results.by_seed(name, "blamed", "stability"),
         }
         for name in names
     }
-    by_depth = _depths(results).melt(["seed", "depth"], ["lost", "rotation", "fading"])
+    by_depth = _depths(results).melt(["seed", "depth"], _BY_DEPTH)
     depth = curves(by_depth, ("depth", "blocks"), ("value", "accuracy lost (points)"), "variable")
     largest = causes[list(CAUSES)].idxmax(axis=1)
     return [
@@ -117,8 +123,8 @@ def sections(results: Results) -> list[Section]:
                 Figure(_fates(results, names), "The blame, by what became of the feature."),
                 Table(
                     interval_table(details, "setting"),
-                    "Means with 95% intervals. One rotation is the best orthogonal map of the "
-                    "layer. The last three columns are medians of the ten most blamed features.",
+                    "Means with 95% intervals. The last three columns are medians of the ten "
+                    "most blamed features.",
                 ),
             ],
         ),
@@ -139,7 +145,7 @@ def sections(results: Results) -> list[Section]:
 
 def _layers(results: Results) -> pd.DataFrame:
     rows = results.tables["accounts"].query("experiment == @LAYERS")
-    return rows.assign(features=rows.fading + rows.rotation)
+    return rows.assign(features=rows.drift + rows.degradation)
 
 
 def _depths(results: Results) -> pd.DataFrame:
@@ -154,17 +160,13 @@ def _depths(results: Results) -> pd.DataFrame:
         .assign(depth=lambda x: x.experiment.map(depths))
         .dropna(subset="depth")
     )
-    return rows.groupby(["seed", "depth"], as_index=False)[["lost", "rotation", "fading"]].mean()
+    return rows.groupby(["seed", "depth"], as_index=False)[_BY_DEPTH].mean()
 
 
 def _fates(results: Results, names: Sequence[str]) -> go.Figure:
-    table = results.tables["fates"].pivot_table(
-        "share", ["experiment", "seed"], "fate", fill_value=0
-    )
-    shares = table.groupby("experiment").mean().loc[list(names)]
+    shares = results.tables["fates"].groupby("experiment").mean().loc[list(names)]
     bars = [
         go.Bar(x=list(names), y=shares[fate].tolist(), name=fate, marker_color=colour)
         for fate, colour in FATE_COLOURS.items()
-        if fate in shares
     ]
     return themed(*bars, x="setting", y="share of the blame (%)", barmode="stack")

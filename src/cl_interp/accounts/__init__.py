@@ -1,1 +1,1 @@
-"""The third stage: what became of each old task, feature by feature."""
+"""The third stage: each old task's account, and what its features have to do with it."""

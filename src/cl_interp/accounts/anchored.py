@@ -5,33 +5,29 @@ from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 import crosscoders
 from cl_interp.accounts.feature_table import recovery_table
-from cl_interp.dictionaries.pair import Pair
-from cl_interp.errors import InputError
+from cl_interp.accounts.pair import Pair
+from cl_interp.dictionaries.brought import encoder_of, load_coder
+from cl_interp.dictionaries.describing import PROBE_ROWS, read_alone
+from cl_interp.study.layout import Split
 
 
 @torch.no_grad()
 def anchored_recovery(pair: Pair, sae: Any) -> pd.DataFrame:
     """The test of arXiv 2605.16374, with a row for each of the autoencoder's latents."""
+    site, seed = pair.site, pair.context.seed
+
+    def rows(checkpoint: int, split: Split, most: int = PROBE_ROWS) -> torch.Tensor:
+        images = site.select([pair.task], split, most)
+        return site.stored(checkpoint, split, images).values.flatten(0, 1)
+
     if sae is None:
-        images = pair.select([pair.task], "train", 2**16)
-        rows = pair.stored(pair.before, "train", images, centred=False).flatten(0, 1)
-        sae = crosscoders.train(rows[:, None], crosscoders.Config(seed=pair.context.seed))
-    elif isinstance(sae, Path):
-        from sae_lens import SAE
-
-        sae = SAE.load_from_disk(sae)
-    ours = isinstance(sae, crosscoders.Crosscoder)
-    width = sae.offset.numel() if ours else sae.cfg.d_in
-    if width != pair.info.width:
-        raise InputError(
-            f"The autoencoder reads {width} values, but {pair.site!r} has {pair.info.width}."
+        sae = crosscoders.train(
+            rows(pair.before, "train", 2**16)[:, None], crosscoders.Config(seed=seed)
         )
-
-    def encode(rows: Tensor) -> Tensor:
-        return sae.encode(rows[:, :1] if ours else rows[:, 0].to(sae.device)).to(rows)
-
-    return recovery_table(pair, encode, centred=False)
+    encoder = encoder_of(load_coder(sae) if isinstance(sae, Path) else sae, site, [pair.before])
+    train, test = ({s: rows(s, split) for s in pair.ends} for split in ("train", "test"))
+    known, wanted = encoder(train), encoder(test)
+    return recovery_table(*(read_alone(train[s], known, test[s], wanted, seed) for s in pair.ends))

@@ -2,17 +2,20 @@
 
 import copy
 import math
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from cl_interp.accounts.pair import Pair
 from cl_interp.data.sampling import shuffled
-from cl_interp.dictionaries.pair import Pair
-from cl_interp.keys import key_of
+from cl_interp.keys import file_key, key_of
 from cl_interp.models.network import Network
 from cl_interp.models.outputs import logits_of
+from cl_interp.models.sites import FEATURES
 from cl_interp.store.manifest import LOGITS
 from cl_interp.store.shards import Shard
+from cl_interp.store.site import Site
 from cl_interp.study.layout import SPLITS
 
 IMAGES, BATCH = 2048, 128
@@ -24,7 +27,7 @@ def reestimated_accuracy(pair: Pair) -> float:
     context, task = pair.context, pair.task
     seen = [context.stored(task, split, LOGITS, pair.after) for split in SPLITS]
     choices, targets = context.layout.choices(task, pair.after), context.rows(task, "test").targets
-    key = key_of("batchnorm", seen, choices, targets, context.seed)
+    key = key_of("batchnorm", seen, choices, targets, context.seed, file_key(Path(__file__)))
     if key not in context.shards and context.sources is None:
         return math.nan
     shard = context.shards.cached(key, lambda: Shard(meta={"accuracy": _measure(pair)}))
@@ -46,7 +49,8 @@ def _measure(pair: Pair) -> float:
     for norm in _norms(model):
         norm.reset_running_stats()
         norm.train().momentum = None  # an even mean over batches
-    images = shuffled(len(context.rows(task, "train")), context.seed)[:IMAGES]
+    images = Site(context, FEATURES).choose(task, "train", IMAGES)
+    images = images[shuffled(len(images), context.seed)]
     for rows in images.tensor_split(math.ceil(len(images) / BATCH)):
         model(network.placed(context.inputs(task, "train", rows.tolist())))
     model.eval()

@@ -1,130 +1,79 @@
 """The table with a row for each feature at each checkpoint."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-
-import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float
 from torch import Tensor
 
-from cl_interp.accounts.ranking import Ranking
-from cl_interp.data.sampling import shuffled
-from cl_interp.dictionaries.dictionary import Dictionary
-from cl_interp.dictionaries.pair import Pair
+from cl_interp.accounts.attribution import Attribution
+from cl_interp.accounts.pair import Pair
+from cl_interp.dictionaries.dictionary import Dictionary, Reading
 from cl_interp.features import geometry
-from cl_interp.features.fates import Changes, Thresholds, changes, fates, thresholds
-from cl_interp.features.recovery import recovery, verdicts
-from cl_interp.features.stability import STABLE, replicate
+from cl_interp.features.fates import CHANGED, GONE, REMNANT, changes, fates
+from cl_interp.features.recovery import information_kept, verdicts
 
-HULL_POINTS = 32
-_ROWS = 2**13
+HARDLY_USED = 0.25
+"""A feature is a later task's if its RMS on every task so far is under this share of its most."""
 
 
 def feature_table(
-    pair: Pair, fits: Sequence[Dictionary], ranked: Sequence[Ranking], trial: Mapping[str, Tensor]
-) -> tuple[pd.DataFrame, Thresholds]:
-    """The reported features, and the thresholds that the noise between halves sets for fates."""
-    fit, ranking = fits[0].without_background(), ranked[0].first(fits[0].size)
-    phi, (stability, partners) = fit.directions, _replicated(pair, fits[:3], trial)
-    halves = [
-        Changes(*(x[matches[stability > STABLE]] for x in _changes(fits[n], ranked[n], -1)))
-        for n, matches in enumerate(partners, 1)
-    ]
-    least = thresholds(*halves)
-    by_checkpoint = {
-        "strength": geometry.strength(phi),
-        "capacity": geometry.capacity(fits[0].directions)[:, : fit.size],
-        "drift_angle": geometry.drift_angle(phi[0], phi),
-        "readout_angle": geometry.readout_angle(phi, ranking.readouts),
-        "hull_ratio": _hull_ratios(pair, fit),
-        "blame": ranking.blame,
-        "blame_old": ranking.blame_old,
-        "blame_new": ranking.blame - ranking.blame_old,
-        "blame_own": ranking.blame_own,
-    }
-    table = pd.DataFrame(
-        {
-            "feature": np.tile(np.arange(phi.shape[1]), len(pair.span)),
-            "checkpoint": np.repeat(pair.span, phi.shape[1]),
-            **{name: values.flatten().cpu().numpy() for name, values in by_checkpoint.items()},
-            "fate": _fates(fits[0], ranked[0], least),
-        }
-    )
-    by_feature = recovery_table(pair, fit.features).assign(
-        stability=stability.cpu().numpy(),
-        frequency=trial["firing"].mean(0).numpy(),
-        supports=pd.Series(ranking.supports, dtype="string"),
-    )
-    # Only a feature that came to harm can be hidden.
-    unharmed = table.fate[table.checkpoint == pair.after].isin(["kept", "new"]).to_numpy()
-    by_feature.loc[unharmed & (by_feature.information == "hidden"), "information"] = "intact"
-    return table.join(by_feature.set_index("feature"), on="feature"), least
-
-
-def _changes(fit: Dictionary, ranking: Ranking, later: int) -> Changes:
-    """Of the features. The background counts among what crowds them."""
-    found = changes(fit.directions[[0, later]], ranking.readouts[[0, later]])
-    return Changes(*(x[: fit.size] for x in found))
-
-
-def _fates(fit: Dictionary, ranking: Ranking, least: Thresholds) -> list[str]:
-    """At each checkpoint in turn. Least squares shortens directions where the features explain
-    less, so between the ends a feature must fade by more than that to count as faded."""
-    shrinkage = (
-        (fit.explained[[0, -1]].min() / fit.explained).log().div(2).nan_to_num(0).clamp(0, 2)
-    )
-    found = []
-    for s, allowed in enumerate(shrinkage.tolist()):
-        named = fates(_changes(fit, ranking, s), replace(least, fading=least.fading + allowed))
-        # What changes in a feature that the old task hardly uses is the later tasks moving in.
-        found += [
-            x if old or x == "kept" else "new"
-            for x, old in zip(named, fit.old[: fit.size].tolist(), strict=True)
-        ]
-    return found
-
-
-def _replicated(
-    pair: Pair, fits: Sequence[Dictionary], trial: Mapping[str, Tensor]
-) -> tuple[Tensor, ...]:
-    """Over the old task's test images, or the later tasks' for the features that those brought."""
-    old = replicate(*(trial[f"latents {n}"].to(pair.context.device) for n in range(3)))
-    rows = pair.rows("test", pair.select(pair.span[1:], "test", _ROWS))
-    later = replicate(*(fit.without_background().features(rows) for fit in fits))
-    return tuple(x.where(fits[0].old[: fits[0].size], y) for x, y in zip(old, later, strict=True))
-
-
-def _hull_ratios(pair: Pair, fit: Dictionary) -> Tensor:
-    images = pair.select([pair.task], "train", _ROWS)
-    latents = fit.features(pair.rows("train", images))
-    top = latents.T.topk(min(HULL_POINTS, len(latents)))
-    points = (pair.stored(s, "train", images).flatten(0, 1)[top.indices] for s in pair.span)
-    volumes = torch.stack([geometry.hull_volume(cloud) for cloud in points])
-    return torch.where((volumes[0] > 0) & (top.values[:, 0] > 0), volumes / volumes[0], torch.nan)
-
-
-def recovery_table(
-    pair: Pair, encode: Callable[[Tensor], Tensor], centred: bool = True
+    pair: Pair,
+    dictionary: Dictionary,
+    attribution: Attribution,
+    frequency: Float[Tensor, " feature"],
 ) -> pd.DataFrame:
-    """How well each checkpoint alone predicts the latents that `encode` finds in the pair's
-    rows."""
-    train, test = (
-        pair.rows(split, pair.select([pair.task], split, _ROWS), centred)
-        for split in ("train", "test")
-    )
-    known, wanted = encode(train), encode(test)
-    order = shuffled(len(known), pair.context.seed)
-    scores = {
-        "_before": recovery(train[:, 0], known, test[:, 0], wanted),
-        "": recovery(train[:, 1], known, test[:, 1], wanted),
-        "_shuffled": recovery(train[:, 1], known[order], test[:, 1], wanted),
+    """Every feature that fires, at each checkpoint of the pair's span."""
+    constant = {
+        "stability": dictionary.stability.cpu().numpy(),
+        "frequency": frequency.cpu().numpy(),
+        "supports": pd.Series(attribution.supports, dtype="string"),
     }
+    tables = [_at(pair, dictionary, attribution, s).assign(**constant) for s in pair.span]
+    live = (dictionary.scale > 0).cpu().numpy()
+    return pd.concat([table[live] for table in tables], ignore_index=True)
+
+
+def _at(pair: Pair, dictionary: Dictionary, attribution: Attribution, s: int) -> pd.DataFrame:
+    coordinates, step = pair.coordinates[s], s - pair.before
+    old, new = dictionary.directions[pair.before], dictionary.directions[s] / coordinates.scale
+    before, after = dictionary.readings[pair.before], dictionary.readings[s]
+    kept = information_kept(before.recovery, after.recovery, after.shuffled)
+    change = changes(torch.stack([old, new]), attribution.readouts[[0, step]], kept)
+    remnant = ~(change.strength >= REMNANT)
+    incomparable = remnant | (change.strength >= 1 / GONE) | (not coordinates.related)
+    measures = {
+        "strength": geometry.strength(new),
+        "capacity": geometry.capacity(new).masked_fill(remnant, torch.nan),
+        "drift_angle": geometry.drift_angle(old, new).masked_fill(incomparable, torch.nan),
+        "readout_angle": geometry.readout_angle(new, attribution.readouts[step]).masked_fill(
+            remnant, torch.nan
+        ),
+        "blame": attribution.blame[step],
+        "blame_old": attribution.blame_old[step],
+        "blame_new": attribution.blame[step] - attribution.blame_old[step],
+    }
+    table = recovery_table(before, after).assign(
+        checkpoint=s, **{name: x.cpu().numpy() for name, x in measures.items()}, fate=fates(change)
+    )
+    # What changes in a feature that only later tasks use is those tasks moving in.
+    usage = dictionary.usage
+    later = usage[: pair.task + 1].amax(0) < HARDLY_USED * usage.amax(0)
+    moved = (table.fate != "kept") | (change.strength > 1 / CHANGED).cpu().numpy()
+    table.loc[later.cpu().numpy() & moved, "fate"] = "new"
+    # Only a feature that came to harm can be hidden.
+    unharmed = table.fate.isin(["kept", "new"]) & (table.information == "hidden")
+    table.loc[unharmed, "information"] = "intact"
+    first = ["feature", "checkpoint", *measures, "fate"]
+    return table[[*first, *table.columns.drop(first)]]
+
+
+def recovery_table(before: Reading, after: Reading) -> pd.DataFrame:
+    """How well an earlier and a later checkpoint, each alone, predict each feature."""
+    scores = {"_before": before.recovery, "": after.recovery, "_shuffled": after.shuffled}
     columns = {
         name + suffix: x.cpu().numpy()
         for suffix, score in scores.items()
         for name, x in vars(score).items()
     }
-    return pd.DataFrame(
-        {"feature": range(known.shape[1]), **columns, "information": verdicts(*scores.values())}
-    )
+    information = verdicts(information_kept(*scores.values()))
+    return pd.DataFrame({"feature": range(len(information)), **columns, "information": information})

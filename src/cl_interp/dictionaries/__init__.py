@@ -1,1 +1,1 @@
-"""The second stage: a crosscoder for each old task and site, and two that check it."""
+"""The second stage: one dictionary for each site, over all checkpoints and tasks."""

@@ -1,77 +1,102 @@
-"""A crosscoder with its gauge fixed: the features that everything later measures."""
+"""A site's features: what everything later measures."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from cl_interp.checkpoints.names import under
-from cl_interp.dictionaries.encoding import encode
+from cl_interp.dictionaries.encoder import Encoder
+from cl_interp.features.recovery import Probes, Recovery
 from cl_interp.store.shards import Shard
-from crosscoders import Crosscoder
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one checkpoint, alone, tells of the features."""
+
+    probes: Probes
+    recovery: Recovery
+    """The probes' scores on test images."""
+    shuffled: Recovery
+    """The scores of probes that were fitted to shuffled latents."""
 
 
 @dataclass(frozen=True)
 class Dictionary:
-    """Features are a crosscoder's live latents, scaled to unit RMS.
+    """The features of one site. Each keeps its number through all checkpoints and tasks."""
 
-    They may be followed by a background: latents too faint for two fits to agree on any one, which
-    take part in the account together and are not reported singly.
-    """
-
-    coder: Crosscoder
-    """It reads both checkpoints' activations, less `means`."""
-    size: int
-    """How many features come before the background."""
-    means: Float[Tensor, "2 position width"]
-    live: Int[Tensor, " feature"]
+    encoder: Encoder
+    tokens: str | int
+    """The study's key. A dictionary of the "class" token, or of the "pooled" positions, speaks of
+    those alone."""
+    offsets: Float[Tensor, "checkpoint position width"]
+    """Taken from the activations before they are encoded."""
     scale: Float[Tensor, " feature"]
+    """Gives each latent unit RMS. It is zero for one that hardly ever fires."""
     directions: Float[Tensor, "checkpoint feature width"]
-    """In the model's units, from the earlier checkpoint to the later."""
-    explained: Float[Tensor, " checkpoint"]
-    """The share of each checkpoint's variance that they explain on the rows of the fit. It is lower
-    between the ends, which the encoder does not read."""
-    old: Bool[Tensor, " feature"]
-    """Whether the old task uses each feature; the others are there for the later tasks alone."""
+    """The least-squares decoder, in the model's units."""
+    usage: Float[Tensor, "task feature"]
+    """Each feature's RMS on each task's training images."""
+    stability: Float[Tensor, " feature"]
+    """NaN in a dictionary that the user brought."""
+    readings: Sequence[Reading]
+    """One for each checkpoint."""
 
-    def without_background(self) -> "Dictionary":
-        """The features alone."""
-        live, scale, old = (x[: self.size] for x in (self.live, self.scale, self.old))
-        directions = self.directions[:, : self.size]
-        return replace(self, live=live, scale=scale, old=old, directions=directions)
+    @property
+    def coder(self) -> Any:
+        """The crosscoder or SAE behind the features, or None if there are no features."""
+        return self.encoder.coder
 
-    def features(self, centred: Float[Tensor, "*row 2 width"]) -> Float[Tensor, "*row feature"]:
-        """The features' values, from centred activations."""
-        latents = encode(self.coder, centred.flatten(0, -3))[:, self.live] * self.scale
-        return latents.reshape(*centred.shape[:-2], len(self.live))
+    def __len__(self) -> int:
+        return len(self.scale)
 
-    def encode(
-        self,
-        before: Float[Tensor, "image position width"],
-        after: Float[Tensor, "image position width"],
+    def encode(self, activations: Mapping[int, Tensor]) -> Float[Tensor, "image position feature"]:
+        """The features' values, from the (image, position, width) activations at each checkpoint
+        in `encoder.reads`."""
+        read = {s: self._read(activations[s], s) for s in self.encoder.reads}
+        return self._at_positions(self.encoder(read) * self.scale)
+
+    def predict(
+        self, activations: Float[Tensor, "image position width"], checkpoint: int
     ) -> Float[Tensor, "image position feature"]:
-        """The features' values, from the two checkpoints' activations at every position."""
-        return self.features(torch.stack([before - self.means[0], after - self.means[1]], 2))
+        """The features' values as predicted from one checkpoint alone."""
+        probes = self.readings[checkpoint].probes
+        return self._at_positions(probes(self._read(activations, checkpoint)))
 
+    def _read(self, activations: Tensor, checkpoint: int) -> Tensor:
+        h = activations - self.offsets[checkpoint]
+        if self.tokens == "pooled":
+            return h.mean(1, keepdim=True)
+        return h[:, :1] if self.tokens == "class" else h
 
-def to_shard(fits: Sequence[Dictionary]) -> Shard:
-    """The form in the store of a pair's dictionaries."""
-    tensors: dict[str, Tensor] = {}
-    for n, fit in enumerate(fits):
-        tensors |= {f"{n}/own/{name}": x for name, x in vars(fit).items() if torch.is_tensor(x)}
-        tensors |= {f"{n}/coder/{name}": x for name, x in fit.coder.weights.items()}
-    coders = [{"kind": fit.coder.kind, "k": fit.coder.k} for fit in fits]
-    meta = {"coders": coders, "sizes": [fit.size for fit in fits]}
-    return Shard({name: x.clone() for name, x in tensors.items()}, meta)
+    def _at_positions(self, latents: Tensor) -> Tensor:
+        positions = self.offsets.shape[1]
+        if self.tokens == "class":
+            return torch.nn.functional.pad(latents, (0, 0, 0, positions - 1))
+        return latents.expand(-1, positions, -1)
 
+    def to_shard(self) -> Shard:
+        """All but the encoder, as the store holds it."""
+        tensors = {f"own/{name}": x for name, x in vars(self).items() if torch.is_tensor(x)}
+        for checkpoint, reading in enumerate(self.readings):
+            for part, values in vars(reading).items():
+                tensors |= {f"{checkpoint}/{part}/{name}": x for name, x in vars(values).items()}
+        return Shard({name: x.clone() for name, x in tensors.items()}, {"tokens": self.tokens})
 
-def from_shard(shard: Shard, device: torch.device) -> list[Dictionary]:
-    """The inverse of `to_shard`."""
-    tensors = {name: x.to(device, copy=True) for name, x in shard.tensors.items()}
-    fits = []
-    for n, (kind, size) in enumerate(zip(shard.meta["coders"], shard.meta["sizes"], strict=True)):
-        coder = Crosscoder.from_tensors(**under(tensors, f"{n}/coder/"), **kind)
-        fits.append(Dictionary(coder, size, **under(tensors, f"{n}/own/")))
-    return fits
+    @classmethod
+    def from_shard(cls, shard: Shard, encoder: Encoder, device: torch.device) -> "Dictionary":
+        """The inverse of `to_shard`."""
+        tensors = {name: x.to(device, copy=True) for name, x in shard.tensors.items()}
+        readings = [
+            Reading(
+                Probes(**under(tensors, f"{checkpoint}/probes/")),
+                Recovery(**under(tensors, f"{checkpoint}/recovery/")),
+                Recovery(**under(tensors, f"{checkpoint}/shuffled/")),
+            )
+            for checkpoint in range(len(tensors["own/directions"]))
+        ]
+        return cls(encoder, shard.meta["tokens"], **under(tensors, "own/"), readings=readings)

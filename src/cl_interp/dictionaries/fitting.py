@@ -1,103 +1,106 @@
-"""Fitting each pair's dictionaries, and keeping them in the store."""
+"""Fitting each site's dictionary, and keeping it in the store."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 import crosscoders
+from cl_interp.data.sampling import shuffled
 from cl_interp.devices import Team
-from cl_interp.dictionaries.design import fit_crosscoders
-from cl_interp.dictionaries.dictionary import Dictionary, from_shard, to_shard
-from cl_interp.dictionaries.encoding import encode, regressor
-from cl_interp.dictionaries.pair import Pair, Selection, pairs
-from cl_interp.dictionaries.sample import Sample
+from cl_interp.dictionaries.brought import encoder_of, load_coder, saved_files
+from cl_interp.dictionaries.describing import describe
+from cl_interp.dictionaries.dictionary import Dictionary
+from cl_interp.dictionaries.encoder import Encoder
+from cl_interp.dictionaries.rows import Rows, position_offsets
 from cl_interp.errors import InputError
-from cl_interp.keys import key_of, source_key
+from cl_interp.keys import file_key, key_of, source_key
 from cl_interp.progress import progress
 from cl_interp.store.context import Context
-from crosscoders import Crosscoder
+from cl_interp.store.shards import Shard
+from cl_interp.store.site import Selection, Site, studied_sites
+from crosscoders import Config, Crosscoder
 
-ROWS = 2**13
-"""The most rows that each half takes from the old task, and the most from the later tasks."""
+ROWS, ROWS_PER_CLASS, ROWS_PER_LATENT = 2**15, 256, 64
+"""A dictionary is fitted to the most rows that any of these asks for, if there are as many."""
 
 
 def crosscode(context: Context, team: Team) -> None:
     """Fit the dictionaries that the store lacks."""
-    absent = [pair for pair in team.share(pairs(context)) if key(pair) not in context.shards]
-    for pair in progress(absent, "Fitting crosscoders", "pairs"):
-        context.shards.write(key(pair), to_shard(_fit(pair)))
+    sites = studied_sites(context)
+    if context.manifest.dictionary.path and len(sites) > 1:
+        raise InputError(
+            f"[dictionary] `path` names the dictionary of one site, but the study has {len(sites)}."
+            " Keep only that one in `sites`."
+        )
+    absent = [site for site in team.share(sites) if not _is_stored(site)]
+    for site in progress(absent, "Fitting crosscoders", "sites"):
+        fitted = _fit(site)
+        if not context.manifest.dictionary.path:
+            weights = fitted.coder.weights if fitted.coder else {}
+            context.shards.write(_coder_key(site), Shard(weights))
+        context.shards.write(dictionary_key(site), fitted.to_shard())
     team.wait()
 
 
-def key(pair: Pair) -> str:
-    """The shard of a pair's dictionaries."""
-    code = source_key(Path(__file__).parent), source_key(Path(crosscoders.__file__).parent)
-    return key_of(pair.key, pair.context.manifest.latents, code)
+def dictionary_key(site: Site) -> str:
+    """The shard of a site's dictionary."""
+    settings, package = site.context.manifest.dictionary, Path(__file__).parents[1]
+    folders = [package / name for name in ("dictionaries", "features", "store")]
+    code = [source_key(folder) for folder in (*folders, Path(crosscoders.__file__).parent)]
+    files = [file_key(file) for file in saved_files(Path(settings.path))] if settings.path else []
+    classes = len(site.context.layout.names)
+    return key_of(site.key, settings.model_dump(exclude={"path"}), files, classes, code)
 
 
-def dictionaries(pair: Pair) -> list[Dictionary]:
-    """The dictionary whose features are reported, the two from disjoint halves of its images that
-    check it, and perhaps a rival of another design."""
-    return from_shard(pair.context.shards.read(key(pair)), pair.context.device)
+def load_dictionary(site: Site) -> Dictionary:
+    """A site's dictionary, which `crosscode` has fitted."""
+    context = site.context
+    if context.manifest.dictionary.path:
+        encoder = _brought(site)
+    else:
+        weights = context.shards.read(_coder_key(site)).tensors
+        coder = Crosscoder.from_tensors(**weights).to(context.device) if weights else None
+        encoder = Encoder(coder, tuple(site.checkpoints))
+    return Dictionary.from_shard(context.shards.read(dictionary_key(site)), encoder, context.device)
 
 
-def _fit(pair: Pair) -> list[Dictionary]:
-    if (count := len(pair.context.rows(pair.task, "train"))) < 4:
-        raise InputError(f"Task {pair.task} has {count} training images: too few for two fits.")
-    old = pair.select([pair.task], "train", 2 * ROWS)
-    # The later tasks' rows steady the components too, but must not drown the old task's.
-    later = pair.select(pair.span[1:], "train", min(2 * ROWS, 4 * count * pair.stored_count))
-    random = torch.Generator().manual_seed(pair.context.seed)
-    halves = zip(_divided(old, random), _divided(later, random), strict=True)
-    images = [old | later, *(old | later for old, later in halves)]
-    samples = [Sample(pair.rows("train", x), len(x[pair.task]) * pair.stored_count) for x in images]
-    fits = fit_crosscoders(
-        samples[0], samples[1:], pair.context.seed, pair.context.manifest.latents
-    )
-    # A rival is fitted to the first half. Only the reported dictionary follows every checkpoint.
-    return [
-        _gauged(pair, *fit, samples[n], images[n], pair.ends if n else pair.span)
-        for n, fit in zip((0, 1, 2, 1), fits, strict=False)
-    ]
+def _coder_key(site: Site) -> str:
+    return key_of(dictionary_key(site), "crosscoder")
 
 
-def _divided(images: Selection, random: torch.Generator) -> list[Selection]:
-    shuffled = {task: x[torch.randperm(len(x), generator=random)] for task, x in images.items()}
-    return [{task: x[fit::2].sort().values for task, x in shuffled.items()} for fit in range(2)]
+def _is_stored(site: Site) -> bool:
+    shards, brought = site.context.shards, site.context.manifest.dictionary.path
+    return dictionary_key(site) in shards and (bool(brought) or _coder_key(site) in shards)
 
 
-def _gauged(
-    pair: Pair,
-    coder: Crosscoder,
-    features: int,
-    sample: Sample,
-    images: Selection,
-    span: Sequence[int],
-) -> Dictionary:
-    """Scale each live latent to unit RMS, on the old task or the later ones, whichever uses it
-    more, and find its direction at each checkpoint by least squares."""
-    latents = encode(coder, sample.rows)
-    old, later = (_rms(part) for part in latents.tensor_split([sample.old]))
-    # A direction fitted to a row or two is noise.
-    live = ((latents > 0).sum(0) >= min(5, len(latents) // 4)).nonzero()[:, 0]
-    scale = 1 / torch.maximum(old, later)[live]
-    latents = latents[:, live] * scale
-
-    solver, centred = regressor(latents), latents - latents.mean(0)
-    scatter = centred.T @ centred
-    directions, explained = [], []
-    for checkpoint in span:
-        h = pair.stored(checkpoint, "train", images).flatten(0, 1)
-        directions.append(phi := solver @ h.sub_(h.mean(0)))
-        explained.append(((scatter @ phi * phi).sum() / h.norm() ** 2).nan_to_num(1))
-    means, used = torch.stack([pair.means[s] for s in pair.ends]), (old >= later / 4)[live]
-    size = int((live < features).sum())
-    return Dictionary(
-        coder, size, means, live, scale, torch.stack(directions), torch.stack(explained), used
-    )
+def _brought(site: Site) -> Encoder:
+    settings = site.context.manifest.dictionary
+    return encoder_of(load_coder(Path(str(settings.path))), site, settings.checkpoints)
 
 
-def _rms(latents: Tensor) -> Tensor:
-    return (latents.square().sum(0) / max(len(latents), 1)).sqrt()
+def _fit(site: Site) -> Dictionary:
+    context, settings = site.context, site.context.manifest.dictionary
+    brought = _brought(site) if settings.path else None
+    latents = brought.size if brought else settings.latents or 0
+    wanted = max(ROWS, ROWS_PER_CLASS * len(context.layout.names), ROWS_PER_LATENT * latents)
+    images = site.select(context.layout.tasks, "train", wanted)
+    offsets = position_offsets(site, images)
+    if brought:  # It was trained on the activations as they are.
+        return describe(site, brought, (), images, offsets.zero_())
+
+    def pooled(some: Selection, number: int) -> Encoder:
+        config = Config(
+            kind=settings.kind,
+            latents=settings.latents,
+            k=settings.k,
+            seed=3 * context.seed + number,
+            device=str(context.device),
+        )
+        coder = crosscoders.pool(Rows(site, "train", some, offsets), config, fits=settings.fits)
+        return Encoder(coder, tuple(site.checkpoints))
+
+    encoder = pooled(images, 0)
+    halves = [pooled(_half(images, n, context.seed), 1 + n) for n in range(2) if encoder.size]
+    return describe(site, encoder, halves, images, offsets)
+
+
+def _half(images: Selection, which: int, seed: int) -> Selection:
+    return {task: x[shuffled(len(x), seed)[which::2]].sort().values for task, x in images.items()}

@@ -1,69 +1,102 @@
-"""The account: lost accuracy, shared out among the things that differ between two checkpoints."""
+"""The account: a decomposition of the score lost between two checkpoints into its causes.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+It needs no dictionary. A score is any number for each example, such as 1 if it is classified
+rightly and 0 if not.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from functools import cache
 from itertools import product
 from math import factorial
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
-from cl_interp.features.fates import GONE
-from cl_interp.features.geometry import strength, unit
+PARTS = ("competition", "misalignment", "degradation")
+"""The three ways to lose accuracy."""
+MISALIGNMENTS = ("shift", "readout", "drift")
+CAUSES = ("competition", *MISALIGNMENTS, "degradation")
+"""The same, with misalignment split."""
 
-SWAPS = ("fading", "rotation", "shift", "unexplained", "readout")
-CAUSES = ("competition", "fading", "rotation", "shift", "readout", "unexplained")
+
+class Estimate(NamedTuple):
+    """A mean over test examples, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Account:
+    """What a task lost, and to what. Competition, misalignment and degradation sum to `lost`."""
+
+    lost: Estimate
+    competition: Estimate
+    """Lost to the classes of other tasks."""
+    misalignment: Estimate
+    """Still in the activations, but not read. It is the sum of the last three fields, which are
+    None where the two checkpoints' units cannot be compared."""
+    degradation: Estimate
+    """Lost to every linear reader."""
+    shift: Estimate | None = None
+    """The mean activation moved."""
+    readout: Estimate | None = None
+    """What follows the site changed."""
+    drift: Estimate | None = None
+    """The activations moved about their mean."""
+
+    def estimates(self) -> dict[str, Estimate | None]:
+        """Every field, by name."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @dataclass(frozen=True)
 class Side:
-    """One checkpoint's view of some images: h = mean + centred latents · directions + residual."""
+    """One checkpoint's view of some examples, in the units of the earlier checkpoint."""
 
     activations: Float[Tensor, "image position width"]
     mean: Float[Tensor, "position width"]
-    directions: Float[Tensor, "feature width"]
-    right: Callable[[Tensor], Tensor]
-    """Which images this checkpoint's readout gets right from given activations, choosing among
-    the classes of the earlier checkpoint."""
+    score: Callable[[Tensor], Tensor]
+    """Its readout's score for each example, within the task, from any activations."""
+    real: Float[Tensor, " image"]
+    """That score for its own activations."""
 
 
-def mixed_directions(
-    before: Float[Tensor, "feature width"], after: Float[Tensor, "feature width"]
-) -> Float[Tensor, "2 2 feature width"]:
-    """`[i, j]` has the lengths of checkpoint i and the directions of checkpoint j.
+class Unchanged(NamedTuple):
+    """Which of `MISALIGNMENTS` have two versions that are equal."""
 
-    What is left of a deleted feature points nowhere in particular, so all its change is fading;
-    likewise for a new one.
-    """
-    old, new = strength(before)[:, None], strength(after)[:, None]
-    one_sided = torch.minimum(old, new) <= GONE * torch.maximum(old, new)
-    unturned = one_sided | (unit(before) == unit(after)).all(1, keepdim=True)
-    turned = torch.where(unturned, before, torch.where(old == new, after, old * unit(after)))
-    faded = torch.where(unturned, after, torch.where(old == new, before, new * unit(before)))
-    return torch.stack([before, turned, faded, after]).unflatten(0, (2, 2))
+    shift: bool = False
+    readout: bool = False
+    drift: bool = False
 
 
 def mixtures(
-    latents: Float[Tensor, "image position feature"], before: Side, after: Side
-) -> Bool[Tensor, "2 2 2 2 2 image"]:
-    """Which images are right under each mixture of the two checkpoints, from centred latents.
+    before: Side,
+    after: Side,
+    predicted: Float[Tensor, "image position width"],
+    unchanged: Unchanged,
+) -> Float[Tensor, "2 2 2 image"]:
+    """The score of each mixture of the two checkpoints. The axes are `MISALIGNMENTS`.
 
-    The axes are `SWAPS`; index 0 takes the earlier checkpoint's version and 1 the later's.
+    Index 1 takes the later checkpoint's mean, readout, or centred activations. Index 0 takes the
+    earlier one's mean or readout, or `predicted`: its centred activations as predicted from the
+    later ones. Versions that are `unchanged` share one evaluation, so they differ by exactly zero.
     """
     sides = (before, after)
-    mixed = mixed_directions(before.directions, after.directions)
-    features = {(i, j): latents @ mixed[i, j] for i, j in product((0, 1), repeat=2)}
-    residuals = [side.activations - side.mean - features[s, s] for s, side in enumerate(sides)]
-    right = []
-    for lengths, directions, mean, residual in product((0, 1), repeat=4):
-        if lengths == directions == mean == residual:
-            h = sides[mean].activations
-        else:
-            h = features[lengths, directions] + sides[mean].mean + residuals[residual]
-        right += [before.right(h), after.right(h)]
-    return torch.stack(right).unflatten(0, (2,) * 5)
+
+    @cache
+    def score(mean: int, readout: int, centred: int) -> Tensor:
+        if mean and centred and (readout or (unchanged.shift and unchanged.drift)):
+            return sides[readout].real
+        h = after.activations - after.mean if centred else predicted
+        return sides[readout].score(h + sides[mean].mean)
+
+    versions = ((1, 1) if same else (0, 1) for same in unchanged)
+    return torch.stack([score(*corner) for corner in product(*versions)]).unflatten(0, (2, 2, 2))
 
 
 def shapley(value: Float[Tensor, "*swap image"]) -> Float[Tensor, "image swaps"]:
@@ -71,39 +104,69 @@ def shapley(value: Float[Tensor, "*swap image"]) -> Float[Tensor, "image swaps"]
 
     Sums of whole numbers are divided last, so a swap that changes nothing gets exactly zero.
     """
-    weights = _orderings(value.ndim - 1).to(value)
-    falls = [value.select(swap, 0) - value.select(swap, 1) for swap in range(value.ndim - 1)]
-    return (
-        torch.stack([weights @ fall.reshape(len(weights), -1) for fall in falls], 1) / weights.sum()
+    swaps = value.ndim - 1
+    others = [sum(chosen) for chosen in product((0, 1), repeat=swaps - 1)]
+    orders = torch.tensor([factorial(n) * factorial(swaps - 1 - n) for n in others]).to(value)
+    falls = [value.select(swap, 0) - value.select(swap, 1) for swap in range(swaps)]
+    return torch.stack([orders @ x.reshape(len(orders), -1) for x in falls], 1) / orders.sum()
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each test example's scores. A leading axis of 2 is the earlier and the later checkpoint."""
+
+    overall: Float[Tensor, "2 image"]
+    """Among all the classes that the checkpoint chooses from."""
+    within: Float[Tensor, "2 image"]
+    """Among the task's own classes, as are the rest."""
+    recovered: Float[Tensor, " image"]
+    """The earlier readout's, on its activations as predicted from the later ones."""
+    optimistic: Float[Tensor, " image"]
+    """The same with a prediction that was fitted to these examples too."""
+    mixed: Float[Tensor, "2 2 2 image"] | None = None
+    """As `mixtures` gives them."""
+
+
+def draw_up(scores: Scores, seed: int = 0) -> Account:
+    """The account, with bootstrap intervals over the examples.
+
+    A prediction fitted to few examples makes degradation look larger than it is. Its interval
+    therefore reaches down to what the optimistic one shows, and that of misalignment and drift up.
+    """
+    overall, within = scores.overall.double(), scores.within.double()
+    gap = within - overall
+    values = {
+        "lost": overall[0] - overall[1],
+        "competition": gap[1] - gap[0],
+        "misalignment": scores.recovered - within[1],
+        "degradation": within[0] - scores.recovered,
+    }
+    if scores.mixed is not None:
+        values |= dict(zip(MISALIGNMENTS, shapley(scores.mixed.double()).T, strict=True))
+    slack = scores.optimistic - scores.recovered
+    signs = {"degradation": -1, "misalignment": 1, "drift": 1}
+    hopeful = {name: x + signs.get(name, 0) * slack for name, x in values.items()}
+    plain, other = estimates(values, seed), estimates(hopeful, seed)
+    return Account(
+        **{
+            name: Estimate(x.value, min(x.low, other[name].low), max(x.high, other[name].high))
+            for name, x in plain.items()
+        }
     )
 
 
-@cache
-def _orderings(swaps: int) -> Tensor:
-    """In how many orders of all swaps each set of the others comes before a given one."""
-    others = [sum(chosen) for chosen in product((0, 1), repeat=swaps - 1)]
-    return torch.tensor([factorial(n) * factorial(swaps - 1 - n) for n in others])
-
-
-def causes(
-    mixed: Bool[Tensor, "2 2 2 2 2 image"], right_after: Bool[Tensor, " image"]
-) -> Float[Tensor, "image 6"]:
-    """Each image's share of the loss, by `CAUSES`. `right_after` is the later checkpoint's
-    outcome among all of its own classes. The mean over images is the account."""
-    shares = dict(zip(SWAPS, shapley(mixed.double()).T, strict=True))
-    shares["competition"] = mixed[1, 1, 1, 1, 1].double() - right_after.double()
-    return torch.stack([shares[cause] for cause in CAUSES], 1)
-
-
-def intervals(
-    values: Float[Tensor, "image quantity"], seed: int = 0, draws: int = 1000
-) -> Float[Tensor, "2 quantity"]:
-    """The 95% bootstrap interval of each column's mean."""
-    images, random = len(values), torch.Generator().manual_seed(seed)
+def estimates(
+    values: Mapping[str, Float[Tensor, " image"]], seed: int = 0, draws: int = 1000
+) -> dict[str, Estimate]:
+    """The mean of each quantity, with its 95% bootstrap interval."""
+    table = torch.stack(list(values.values()), 1).double().cpu()
+    images, random = len(table), torch.Generator().manual_seed(seed)
 
     def resampled() -> Tensor:
         counts = torch.randint(images, (images,), generator=random).bincount(minlength=images)
-        return counts.to(values) @ values / images
+        return counts.to(table) @ table / images
 
     means = torch.stack([resampled() for _ in range(draws)])
-    return means.quantile(torch.tensor([0.025, 0.975]).to(means), 0)
+    ends = means.quantile(torch.tensor([0.025, 0.975]).to(means), 0)
+    rows = torch.cat([table.mean(0, keepdim=True), ends]).T.tolist()
+    return {name: Estimate(*row) for name, row in zip(values, rows, strict=True)}

@@ -38,12 +38,27 @@ def margin_gradients(
     return [gradients[tuple(among.tolist())] for among in choices]
 
 
+def contrast_gradients(
+    readout: Readout,
+    activations: Float[Tensor, "image position width"],
+    targets: Int[Tensor, " image"],
+    choices: Int[Tensor, " choice"],
+) -> Float[Tensor, "image position width"]:
+    """The gradient of the right class's logit minus the mean logit of `choices`. Unlike a margin's,
+    it does not jump when another class becomes the strongest."""
+    with torch.enable_grad():
+        h = activations.detach().requires_grad_()
+        logits = readout(h)
+        contrast = logits.gather(1, targets[:, None])[:, 0] - logits[:, choices].mean(1)
+        return torch.autograd.grad(contrast.sum(), h)[0]
+
+
 def support(
     latents: Float[Tensor, "image position feature"],
     directions: Float[Tensor, "feature width"],
     gradient: Float[Tensor, "image position width"],
 ) -> Float[Tensor, "image feature"]:
-    """z_i g·φ_i: each feature's part of each image's margin. Blame is the fall in its mean."""
+    """z_i g·φ_i: each feature's part of each image's margin, to first order."""
     return (latents * (gradient @ directions.T)).sum(1)
 
 

@@ -1,8 +1,6 @@
-"""What became of a feature, judged against the noise between independent fits."""
+"""A feature's fate: the kind of change that it went through between two checkpoints."""
 
-import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -11,70 +9,60 @@ from torch import Tensor
 from cl_interp.features.geometry import capacity, readout_angle, strength
 
 FATES = ("kept", "faded", "overlapped", "misaligned", "deleted", "new")
+
 GONE = 0.1
 """The share of its strength below which a feature counts as absent from a checkpoint."""
-
-
-class Changes(NamedTuple):
-    """How each feature changed between two checkpoints. A positive value is a change for the
-    worse."""
-
-    fading: Tensor
-    """log(strength before / strength after)"""
-    misalignment: Tensor
-    """The rise in readout angle, in degrees."""
-    overlap: Tensor
-    """log(capacity before / capacity after)"""
-    alignment_kept: Tensor
-    """The ratio of the cosines of the readout angles, after to before."""
+REMNANT = 0.5
+"""The share of its strength below which what is left of a feature may point anywhere."""
+CHANGED = 0.8
+"""The share of its strength or capacity below which a feature has changed."""
+INFORMATION_LOST = 0.9
+"""The share of its recoverability below which a feature has lost information."""
+TURNED = 5.0
+"""The rise in readout angle, in degrees, from which a feature has turned."""
 
 
 @dataclass(frozen=True)
-class Thresholds:
-    """The least changes that earn a fate. The defaults are floors: noise only raises them."""
+class Changes:
+    """How each feature changed. But for the angle, each is a ratio: after over before."""
 
-    fading: float = math.log(1.25)
-    misalignment: float = 5.0
-    overlap: float = math.log(1.25)
+    strength: Float[Tensor, " feature"]
+    recoverability: Float[Tensor, " feature"]
+    capacity: Float[Tensor, " feature"]
+    readout_angle: Float[Tensor, " feature"]
+    """The rise, in degrees."""
 
 
 def changes(
-    directions: Float[Tensor, "2 feature width"], readouts: Float[Tensor, "2 #feature width"]
+    directions: Float[Tensor, "2 feature width"],
+    readouts: Float[Tensor, "2 #feature width"],
+    recoverability: Float[Tensor, " feature"] | None = None,
 ) -> Changes:
-    """From each feature's direction and readout, before and after."""
-    lengths, shares = strength(directions).log(), capacity(directions).log()
+    """From each feature's direction and readout, before and after, and the share of its
+    `recoverability` that it kept: by default, all."""
+    lengths, shares = strength(directions), capacity(directions)
     angles = readout_angle(directions, readouts)
-    cosines = angles.deg2rad().cos()
-    kept = torch.where(cosines[0] > 0, cosines[1] / cosines[0], 1)
-    return Changes(lengths[0] - lengths[1], angles[1] - angles[0], shares[0] - shares[1], kept)
+    kept = torch.ones_like(lengths[0]) if recoverability is None else recoverability
+    return Changes(lengths[1] / lengths[0], kept, shares[1] / shares[0], angles[1] - angles[0])
 
 
-def thresholds(first: Changes, second: Changes) -> Thresholds:
-    """Twice the standard error of each change, from the same features in fits to two halves."""
+def fates(change: Changes) -> list[str]:
+    """Each feature's fate: that of the first rule that it meets.
 
-    def above_noise(name: str) -> float:
-        gaps = (getattr(first, name) - getattr(second, name)).abs()
-        gaps = gaps[gaps.isfinite()]
-        # A fit to the whole varies as the halves' mean does; their median gap is 1.349 times that.
-        noise = 2 * float(gaps.median()) / 1.349 if len(gaps) else 0.0
-        return max(noise, getattr(Thresholds, name))
-
-    return Thresholds(above_noise("fading"), above_noise("misalignment"), above_noise("overlap"))
-
-
-def fates(change: Changes, least: Thresholds | None = None) -> list[str]:
-    """Each feature's fate. One that both faded and turned gets whichever cost it more support, and
-    since either can lower capacity, "overlapped" is for features that did neither."""
-    least = least or Thresholds()
-    faded, misaligned = change.fading > least.fading, change.misalignment > least.misalignment
-    turned_more = change.alignment_kept < (-change.fading).exp()
-    rules = {
-        "deleted": change.fading >= -math.log(GONE),
-        "new": change.fading <= math.log(GONE),
-        "misaligned": misaligned & (turned_more | ~faded),
-        "faded": faded,
-        "overlapped": change.overlap > least.overlap,
-        "kept": torch.ones_like(faded),
-    }
-    first = torch.stack(list(rules.values())).byte().argmax(0)
-    return [list(rules)[rule] for rule in first.tolist()]
+    Strength and recoverability come first, because angles and capacity cannot tell fading from
+    turning. A measured feature is a mixture of true ones, so it turns when some of them fade, and
+    it shortens somewhat when they turn apart. Only fading loses information.
+    """
+    weaker = change.strength < CHANGED
+    lost = weaker & (change.recoverability < INFORMATION_LOST)
+    rules = [
+        ("deleted", change.strength <= GONE),
+        ("new", change.strength >= 1 / GONE),
+        ("faded", (change.strength < REMNANT) | lost),
+        ("misaligned", change.readout_angle > TURNED),
+        ("faded", weaker),
+        ("overlapped", change.capacity < CHANGED),
+        ("kept", torch.ones_like(weaker)),
+    ]
+    first = torch.stack([met for _, met in rules]).byte().argmax(0)
+    return [rules[rule][0] for rule in first.tolist()]

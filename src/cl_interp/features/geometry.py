@@ -1,9 +1,7 @@
 """What can be measured of a feature's direction. Leading axes are batch axes."""
 
-import numpy as np
 import torch
 from jaxtyping import Float
-from scipy.spatial import ConvexHull
 from torch import Tensor
 
 
@@ -52,20 +50,3 @@ def readout_angle(
 ) -> Float[Tensor, "*#batch feature"]:
     """Degrees between each feature and the readout of the class that it supported."""
     return angle(directions, readouts)
-
-
-def hull_volume(points: Float[Tensor, "*batch point width"]) -> Float[Tensor, "*batch"]:
-    """The volume of the points' convex hull in their three leading principal axes; 0 if flat."""
-    centred = (points - points.mean(-2, keepdim=True)).double().cpu()
-    variance, scores = torch.linalg.eigh(centred @ centred.mT)
-    axes = min(3, points.shape[-1])
-    projected = scores[..., -axes:] * variance[..., None, -axes:].clamp_min(0).sqrt()
-    clouds = projected.reshape(-1, *projected.shape[-2:]).numpy()
-    return torch.tensor([_volume(cloud) for cloud in clouds]).reshape(points.shape[:-2]).to(points)
-
-
-def _volume(cloud: np.ndarray) -> float:
-    extent = np.ptp(cloud, axis=0)
-    if len(cloud) <= len(extent) or extent.min() <= 1e-5 * extent.max():
-        return 0.0
-    return float(extent[0] if len(extent) == 1 else ConvexHull(cloud).volume)

@@ -1,12 +1,13 @@
 """The figures of accuracy, accounts and features."""
 
 from collections.abc import Mapping, Sequence
+from itertools import cycle
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 
-from cl_interp.features.account import CAUSES
+from cl_interp.features.account import CAUSES, PARTS
 from cl_interp.report.theme import (
     BLUE,
     CAUSE_COLOURS,
@@ -14,6 +15,8 @@ from cl_interp.report.theme import (
     GREY,
     INK,
     ORANGE,
+    SKY,
+    VERMILION,
     literal,
     series_colours,
     themed,
@@ -46,17 +49,18 @@ def accuracy_matrix(accuracy: Sequence[Sequence[float | None]]) -> go.Figure:
 def waterfall(account: Mapping[str, Any]) -> go.Figure:
     """From the accuracy before to the accuracy after, one cause at a time."""
     before, after = 100 * account["accuracy_before"], 100 * account["accuracy_after"]
-    falls = pd.Series({cause: 100 * account[cause] for cause in CAUSES})
+    causes = PARTS if pd.isna(account["drift"]) else CAUSES
+    falls = pd.Series({cause: 100 * account[cause] for cause in causes})
     low, high = (
-        pd.Series({c: 100 * account[f"{c}_{end}"] for c in CAUSES}) for end in ("low", "high")
+        pd.Series({c: 100 * account[f"{c}_{end}"] for c in causes}) for end in ("low", "high")
     )
     levels = before - falls.cumsum()
     ends = go.Bar(x=["before", "after"], y=[before, after], marker_color="#c5ccd3", hoverinfo="x+y")
     steps = go.Bar(
-        x=list(CAUSES),
+        x=list(causes),
         y=(-falls).tolist(),
         base=(levels + falls).tolist(),
-        marker_color=[CAUSE_COLOURS[cause] for cause in CAUSES],
+        marker_color=[CAUSE_COLOURS[cause] for cause in causes],
         error_y={
             "array": (falls - low).tolist(),
             "arrayminus": (high - falls).tolist(),
@@ -66,7 +70,7 @@ def waterfall(account: Mapping[str, Any]) -> go.Figure:
         hoverinfo="skip",
     )
     labels = go.Scatter(
-        x=["before", *CAUSES, "after"],
+        x=["before", *causes, "after"],
         y=[before, *(levels + falls - low.clip(upper=0)), after],
         text=[
             f"{before:.0f}%",
@@ -79,17 +83,28 @@ def waterfall(account: Mapping[str, Any]) -> go.Figure:
         hoverinfo="skip",
     )
     figure = themed(ends, steps, labels, y="accuracy (%)", showlegend=False, barmode="overlay")
-    return figure.update_xaxes(categoryorder="array", categoryarray=["before", *CAUSES, "after"])
+    return figure.update_xaxes(categoryorder="array", categoryarray=["before", *causes, "after"])
 
 
-def stacked_causes(causes: pd.DataFrame, x: str) -> go.Figure:
-    """A bar of causes for each row, which the index names, with the net loss as a marker."""
-    names = [literal(name) for name in causes.index]
+def stacked_causes(causes: pd.DataFrame, x: str, columns: Sequence[str] | None = None) -> go.Figure:
+    """A bar of causes for each row, which the index names, with the net loss as a marker.
+
+    By default the `columns` drawn are the five causes, and `misalignment` where it is not split.
+    """
+    if columns is None:
+        columns = CAUSES
+        if (unsplit := causes.drift.isna()).any():
+            causes = causes.assign(misalignment=causes.misalignment.where(unsplit))
+            columns = [name for name in CAUSE_COLOURS if causes[name].notna().any()]
+    names, spare = [literal(name) for name in causes.index], cycle((SKY, VERMILION, GREY))
     bars = [
         go.Bar(
-            x=names, y=(100 * causes[cause]).tolist(), name=cause, marker_color=CAUSE_COLOURS[cause]
+            x=names,
+            y=(100 * causes[cause]).tolist(),
+            name=literal(cause),
+            marker_color=CAUSE_COLOURS.get(cause) or next(spare),
         )
-        for cause in CAUSES
+        for cause in columns
     ]
     lost = go.Scatter(
         x=names,
@@ -130,15 +145,14 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
 
 
 def restoration_curves(table: pd.DataFrame, x: str, goal: float) -> go.Figure:
-    """Accuracy against the number of features edited, in order of blame and of both controls.
-    The order by each feature's own change is drawn where it makes a difference."""
+    """Accuracy within the task against the number of features edited, for blame and its controls."""
     styles = {
         "blame": ("most blamed", BLUE),
-        "own": ("by own change", GREEN),
         "variance": ("most variance", ORANGE),
         "random": ("random", GREY),
+        "shuffled": ("wrong images", GREEN),
     }
-    scores = (100 * table.pivot(index="features", columns="order", values="accuracy")).round(2)
+    scores = (100 * table.pivot(index="features", columns="order", values="task_accuracy")).round(2)
     lines = [
         go.Scatter(
             x=scores.index.astype(str).tolist(),
@@ -148,7 +162,6 @@ def restoration_curves(table: pd.DataFrame, x: str, goal: float) -> go.Figure:
             mode="lines+markers",
         )
         for order, (name, colour) in styles.items()
-        if order != "own" or scores.own.ne(scores.blame).any()
     ]
-    figure = themed(*lines, x=x, y="accuracy (%)").update_xaxes(type="category")
+    figure = themed(*lines, x=x, y="accuracy within the task (%)").update_xaxes(type="category")
     return figure.add_hline(100 * goal, line={"dash": "dot", "width": 1, "color": INK})

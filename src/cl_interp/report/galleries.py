@@ -38,13 +38,13 @@ def feature_gallery(
                     )
                 )
     caption = (
-        "The test images on which each feature is largest, stable features first. R² is how well "
-        "the earlier and the later checkpoint, each alone, predict the feature."
+        "The test images on which each feature is largest. Blame is its part of the fall in the "
+        "margin, in logits. R² is how well the earlier and the later checkpoint, each alone, "
+        "predict it."
     )
     if mapped:
         caption += (
-            " Yellow marks the positions that lie along the feature's old direction, on one scale "
-            "for both checkpoints."
+            " Yellow marks where each checkpoint, alone, shows the feature, on one scale for both."
         )
     return Gallery(strips, caption)
 
@@ -57,11 +57,10 @@ def _note(feature: Any) -> str:
         "lost": f"Lost {fit}.",
     }
     doubt = "" if feature.stability > STABLE else ", too low to trust"
-    differs = abs(feature.blame_own - feature.blame) > 0.005
-    own = f" ({feature.blame_own:z.2f} by its own change)" if differs else ""
     parts = [
-        f"Blame {feature.blame:z.2f}{own}.".replace("-", "−") if pd.notna(feature.blame) else "",
-        f"Stability {feature.stability:.2f}{doubt}.",
+        f"Blame {feature.blame:z.2f}." if pd.notna(feature.blame) else "",
+        f"Fires on {feature.frequency:.0%}.",
+        f"Stability {feature.stability:.2f}{doubt}." if pd.notna(feature.stability) else "",
         f"Turned {feature.drift_angle:.0f}°." if pd.notna(feature.drift_angle) else "",
         information.get(feature.information, ""),
     ]

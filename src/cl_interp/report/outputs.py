@@ -1,6 +1,10 @@
 """The files that a run leaves in its folder."""
 
+import json
+from contextlib import suppress
+
 from cl_interp.report.page import strict_json
+from cl_interp.report.summary import FORMAT
 from cl_interp.result import Result
 from cl_interp.store.folder import Folder
 
@@ -19,3 +23,13 @@ def publish(result: Result, folder: Folder, report: bool) -> None:
     if report or (folder.path / "report.html").exists():
         files["report.html"] = result.html()
     folder.publish(files)
+
+
+def keep_earlier_format(folder: Folder) -> None:
+    """Copy results of an earlier format, which no run can make again, into `format-<n>/`."""
+    version = FORMAT
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        version = int(json.loads((folder.path / "summary.json").read_bytes())["format"])
+    for name in folder.published() if version < FORMAT else ():
+        if (folder.path / name).is_file():
+            folder.write(f"format-{version}/{name}", (folder.path / name).read_bytes(), keep=True)

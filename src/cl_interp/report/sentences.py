@@ -1,99 +1,103 @@
 """An account in plain words, claiming no more than its intervals allow."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cl_interp.features.account import CAUSES
+from cl_interp.features.account import MISALIGNMENTS, PARTS
 
-UNEXPLAINED_LIMIT = 0.02
-PHRASES = {
-    "competition": "newer classes winning over the old ones",
-    "fading": "features fading",
-    "rotation": "features turning away from their readout",
+SIZEABLE = 0.1
+"""The share of the loss from which a cause is named."""
+CANCELLING = 1.5
+"""Misalignment's parts are not named if their sizes add up to this many times their sum."""
+MEANINGS = {
+    "competition": "newer classes win over the old ones",
+    "misalignment": "the network still holds what it needs, but no longer reads it",
+    "degradation": "no linear reader gets them back",
     "shift": "a shift of the mean activation",
     "readout": "changes in the readout",
-    "unexplained": "changes that the dictionary does not explain",
-    "features": "features fading or turning (the two cannot be told apart)",
+    "drift": "drift of the activations",
 }
-GROWN = {
-    "fading": "features changing in strength, though most grew",
-    "features": "features turning or changing in strength (the two cannot be told apart)",
-}
+_NAMED_CLASSES = 4
 
 
 def points(share: float) -> str:
     """A share of the test images in percentage points."""
-    return f"{100 * share:.0f}" if abs(share) >= 0.015 else f"{100 * share:.1f}"
+    text = f"{100 * share:z.0f}" if abs(share) >= 0.015 or not share else f"{100 * share:z.1f}"
+    return text.replace("-", "−")
 
 
-def headline(account: Mapping[str, Any]) -> str:
-    """The fall in accuracy, and its main causes."""
-    before, after, lost = account["accuracy_before"], account["accuracy_after"], account["lost"]
-    task, change = f"Task {account['task']}", f"from {before:.0%} to {after:.0%}"
-    ending = ", and the layer largely turned as a whole." if turned_as_a_whole(account) else "."
+def listed(words: Sequence[str]) -> str:
+    """ "a, b and c"."""
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def task_name(task: int, classes: Sequence[str]) -> str:
+    """A task with its classes, or the first few of many."""
+    if len(classes) > _NAMED_CLASSES + 1:
+        classes = [*classes[:_NAMED_CLASSES], f"{len(classes) - _NAMED_CLASSES} more"]
+    word = "class " if len(classes) == 1 else "classes "
+    return f"Task {task} ({word if classes[0].isdigit() else ''}{listed(classes)})"
+
+
+def headline(account: Mapping[str, Any], classes: Sequence[str]) -> str:
+    """The fall in a task's accuracy, and every sizeable cause of it."""
+    task = task_name(account["task"], classes)
+    change = f"from {account['accuracy_before']:.0%} to {account['accuracy_after']:.0%}"
     if account["lost_high"] < 0:
-        return f"{task} rose {change}: on balance nothing was forgotten{ending}"
+        return f"{task} rose {change}: on balance nothing was forgotten."
     if account["lost_low"] <= 0:
-        return f"{task} went {change}: no forgetting beyond the noise of its test images{ending}"
-    if not (main := main_causes(account)):
-        return f"{task} fell {change}; no single cause stands out from the noise{ending}"
-
-    # Growing by unequal factors upsets a readout just as fading does.
-    phrases = PHRASES | (GROWN if account["growth"] > 1.1 else {})
-
-    def clause(cause: str) -> str:
-        low, high = points(account[f"{cause}_low"]), points(account[f"{cause}_high"])
-        amount = points(account[cause])
-        if cause != main[0]:
-            return f"{amount} ({low} to {high}) are {phrases[cause]}"
-        if account[cause] > lost + 0.005:
-            return f"{phrases[cause]} cost even more, {amount} points ({low} to {high})"
-        return f"{amount} of those points ({low} to {high}) are {phrases[cause]}"
-
-    return f"{task} fell {change}; {', '.join(map(clause, main))}{ending}"
+        return f"{task} went {change}: no forgetting beyond the noise of its test images."
+    parts = _sizeable(account, PARTS, account["lost"])
+    clauses = [clause for part in parts if (clause := _clause(account, part))]
+    return " ".join([f"{task} fell {change}.", *(clauses or ["No one cause stands out."])])
 
 
-def main_causes(account: Mapping[str, Any]) -> list[str]:
-    """The largest cause that is surely above zero, and others that are surely a real part too."""
-    candidates = list(CAUSES)
-    if account["rotation_over_fading_low"] <= 0 <= account["rotation_over_fading_high"]:
-        candidates = [
-            "features",
-            *(cause for cause in CAUSES if cause not in ("fading", "rotation")),
-        ]
-    sure = sorted((x for x in candidates if account[f"{x}_low"] > 0), key=lambda x: -account[x])
-    return [
-        cause
-        for cause in sure
-        if account[cause] >= 0.2 * account["lost"]
-        or account[f"{cause}_high"] >= account[f"{sure[0]}_low"]
-    ][:3]
+def _sizeable(account: Mapping[str, Any], causes: Sequence[str], total: float) -> list[str]:
+    large = (cause for cause in causes if abs(account[cause]) >= SIZEABLE * abs(total))
+    return sorted(large, key=lambda cause: -account[cause])
 
 
-def turned_as_a_whole(account: Mapping[str, Any]) -> bool:
-    """Whether features turned, and one rigid rotation wins most of the loss back."""
-    among_old = account["lost"] - account["competition"]
-    left = account["accuracy_before"] - account["accuracy_aligned"]
-    turned = account["rotation_low"] > 0 and account["rotation"] > max(among_old / 3, 0.02)
-    return turned and left < max(among_old, account["rotation"]) / 2
+def _clause(account: Mapping[str, Any], part: str) -> str:
+    value, low, high = (account[f"{part}{end}"] for end in ("", "_low", "_high"))
+    if high < 0:
+        return f"{part.capitalize()} eased, which gave back {points(-value)} points."
+    if low <= 0 < value:
+        return f"{part.capitalize()} costs at most {points(high)} points, and may cost none."
+    if low <= 0:
+        return ""
+    amount = f"{points(value)} points ({points(low)} to {points(high)})"
+    split = _split(account) if part == "misalignment" else ""
+    return f"{part.capitalize()} costs {amount}: {MEANINGS[part]}{split}."
+
+
+def _split(account: Mapping[str, Any]) -> str:
+    total = account["misalignment"]
+    if not sum(abs(account[cause]) for cause in MISALIGNMENTS) < CANCELLING * total:
+        return ""
+    sure = [x for x in _sizeable(account, MISALIGNMENTS, total) if account[f"{x}_low"] > 0]
+    through = [f"{MEANINGS[cause]} ({points(account[cause])})" for cause in sure]
+    return f", because of {listed(through)}" if through else ""
 
 
 def cautions(account: Mapping[str, Any]) -> list[str]:
     """What else a reader must know before believing the headline."""
     found = []
-    if turned_as_a_whole(account):
+    if math.isnan(account["drift"]):
         found.append(
-            "After one rigid rotation back, the old readout scores "
-            f"{account['accuracy_aligned']:.0%}, so read single features as parts of one turn of "
-            "the layer."
+            f"The units of checkpoints {account['before']} and {account['after']} are unrelated, "
+            "as if the later had not been trained from the earlier, so misalignment is not split "
+            "and no feature is restored."
         )
-    if abs(account["unexplained"]) > UNEXPLAINED_LIMIT:
-        found.append(f"The dictionary leaves {points(account['unexplained'])} points unexplained.")
-    if not math.isnan(gain := account["accuracy_batchnorm"] - account["accuracy_after"]):
-        verb = f"wins back {points(gain)} points" if gain > 0 else "wins nothing back"
+    if account["competition_low"] > 0 and account["competition"] >= SIZEABLE * account["lost"]:
         found.append(
-            f"Re-estimating BatchNorm's statistics on this task alone {verb} "
-            f"({account['accuracy_batchnorm']:.0%})."
+            f"Competition would be {points(account['competition_refitted'])} points, not "
+            f"{points(account['competition'])}, under a head refitted on all tasks' images, and "
+            f"{points(account['competition_frozen'])} had the backbone also stayed frozen."
+        )
+    if not math.isnan(renewed := account["accuracy_batchnorm"]):
+        found.append(
+            "Re-estimating BatchNorm's statistics on this task alone takes its accuracy from "
+            f"{account['accuracy_after']:.0%} to {renewed:.0%}."
         )
     return found

@@ -1,189 +1,201 @@
 """The report's section on one old task at one site."""
 
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import pandas as pd
 from torch import Tensor
 
-from cl_interp.accounts.faces import best_ranking, leading, restored_by
-from cl_interp.dictionaries.pair import Pair
+from cl_interp.accounts.restoration import SHOWN
 from cl_interp.features.stability import STABLE
 from cl_interp.report import figures, sentences
 from cl_interp.report.galleries import feature_gallery, forgotten_gallery
 from cl_interp.report.page import Block, Figure, Section, Table
+from cl_interp.store.context import Context
 
 TABLE_ROWS, LINES = 200, 6
-_KINDS = {
-    "blame": "most blamed features",
-    "blame_own": "features whose own change cost most",
-    "strength": "strongest features",
-}
+FEW_FEATURES = 10
+
+Tables = Mapping[str, pd.DataFrame]
 
 
-def task_section(pair: Pair, thumbnails: Tensor | None, folded: bool) -> Section:
-    """The account, its causal test, and the features and images behind it."""
-    own = {
-        name: table[
-            (table.site == pair.site) & (table.before == pair.before) & (table.after == pair.after)
+def tables_of(context: Context, pair: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
+    """Each table's rows about one `site`, `before` and `after`."""
+    return {
+        name: x[
+            (x.site == pair["site"]) & (x.before == pair["before"]) & (x.after == pair["after"])
         ]
-        for name, table in pair.context.findings["features"].tables.items()
+        for name, x in context.findings["features"].tables.items()
     }
-    title = f"Task {pair.task}, checkpoint {pair.before} to {pair.after}, at {pair.site}"
+
+
+def task_section(
+    context: Context, pair: Mapping[str, Any], thumbnails: Tensor | None, folded: bool
+) -> Section:
+    """The account, the features and images behind it, and their causal test."""
+    own = tables_of(context, pair)
     blocks: list[Block | str] = []
     finding = "A skip connection bypasses this site, so it has features but no account."
     if len(own["accounts"]):
-        finding = sentences.headline(account := own["accounts"].iloc[0].to_dict())
+        account = own["accounts"].iloc[0].to_dict()
+        finding = sentences.headline(account, context.layout.class_names(pair["task"]))
+        caption = "Each bar is the accuracy that one cause takes or gives, with its 95% interval."
         blocks += [
             " ".join(sentences.cautions(account)),
-            *_account_blocks(account, own["restoration"]),
+            Figure(figures.waterfall(account), caption),
         ]
+    blocks.append(f"{reproducibility(own)} {_coverage(own)}".strip())
     if len(features := own["features"]):
-        by = best_ranking(own["restoration"])
-        shown = leading(features[features.checkpoint == pair.after], by)
-        blocks += [_trust(shown, by, own["dictionaries"].iloc[0])]
-        if thumbnails is not None and len(own["faces"]):
-            blocks.append(feature_gallery(pair.context, thumbnails, shown, own["faces"]))
-        blocks += [
-            *_trajectories(features, shown.feature.tolist()[:LINES]),
-            _table(features, by, pair),
-        ]
+        shown = _shown(own)
+        if thumbnails is not None and len(shown):
+            blocks.append(feature_gallery(context, thumbnails, shown, own["faces"]))
+        blocks += _restoration(own) if len(own["restoration"]) else []
+        blocks += [*_trajectories(features, shown.feature.tolist()[:LINES]), _table(features)]
     if thumbnails is not None and len(own["confusions"]):
         gallery = forgotten_gallery(thumbnails, own["confusions"])
         count = f"{own['confusions'].forgotten.sum()} went from right to wrong."
         blocks.append(Section("Forgotten images", count, [gallery], folded=len(gallery.strips) > 5))
+    title = "Task {task}, checkpoint {before} to {after}, at {site}".format_map(pair)
     return Section(title, finding, [block for block in blocks if block != ""], folded)
 
 
-def _account_blocks(account: dict, restoration: pd.DataFrame) -> list[Block | str]:
-    restore, damage = (restoration[restoration.edit == edit] for edit in ("restore", "damage"))
-    count = (scores := restored_by(restoration)).name
-    said = (
-        f"Giving the {count} most blamed features their old directions back takes the later "
-        f"checkpoint from {account['accuracy_after']:.0%} to {scores['blame']:.0%}; the {count} of "
-        f"most variance reach {scores['variance']:.0%}, and {count} random ones "
-        f"{scores['random']:.0%}."
-    )
-    if scores["blame"] < max(scores["variance"], scores["random"]) - 0.01:
-        said += " So blame fails its causal test here."
-    if best_ranking(restoration) == "blame_own":
-        said += (
-            " Blame also counts what a changed readout, or another rival, makes of a feature. "
-            f"Restoring cannot undo that: the {count} whose own change cost most reach "
-            f"{scores['own']:.0%}, so those are shown below."
+def _shown(own: Tables) -> pd.DataFrame:
+    """The leading features at the later checkpoint, in order: those that have top images."""
+    features = own["features"].query("checkpoint == after").set_index("feature", drop=False)
+    ranked = own["faces"].feature.unique() if len(own["faces"]) else []
+    shown = features.loc[[feature for feature in ranked if feature in features.index]]
+    return shown[~(shown.blame <= 0)].reset_index(drop=True)
+
+
+def reproducibility(own: Tables) -> str:
+    """How many of the site's features, and of those shown, recur in independent dictionaries."""
+    quality = own["dictionaries"].iloc[0]
+    if not quality.features:
+        return (
+            "Independent fits agree on no feature at this site, so none is listed. The account "
+            "does not depend on features."
         )
+    if math.isnan(quality.stable):
+        return f"The {quality.features} features are yours, so their stability is not measured."
+    count = f"{quality.stable:.0f} of the site's {quality.features} features"
+    said = f"{count} recur in dictionaries of disjoint halves of the images"
+    if len(shown := _shown(own)):
+        kind = "most blamed" if shown.blame.notna().all() else "largest"
+        said += f", and {(shown.stability > STABLE).sum()} of the {len(shown)} {kind}"
+    if quality.stable < FEW_FEATURES:
+        few = "few" if quality.stable else "no"
+        return f"This site has {few} reproducible features: {said}. The account does not need them."
+    return f"{said}."
+
+
+def _coverage(own: Tables) -> str:
+    if not len(own["accounts"]) or not len(own["features"]):
+        return ""
+    account = own["accounts"].iloc[0]
+    within = account.task_accuracy_before - account.task_accuracy_after
+    if account.lost_low <= 0 or math.isnan(account.covered):
+        return ""
+    if within < 0.01:
+        return "Next to nothing is lost among the task's own classes, so the features cover none of it."
+    return (
+        f"Among the task's own classes {sentences.points(within)} points are lost. Giving the "
+        "earlier checkpoint the later directions of all the features, and changing nothing else, "
+        f"costs {sentences.points(account.covered)}."
+    )
+
+
+def _restoration(own: Tables) -> list[Block | str]:
+    account, table = own["accounts"].iloc[0], own["restoration"]
+    restore, damage = (table[table.edit == edit] for edit in ("restore", "damage"))
+    some = restore[restore.features <= SHOWN]
+    scores = some.pivot(index="features", columns="order", values="task_accuracy").iloc[-1]
+    said = (
+        f"Giving the {scores.name} most blamed features their old directions back, from the later "
+        "checkpoint alone, takes its accuracy among the task's own classes from "
+        f"{account.task_accuracy_after:.0%} to {scores['blame']:.0%}. Those of most variance reach "
+        f"{scores['variance']:.0%}, random ones {scores['random']:.0%}, and the same features given "
+        f"to the wrong images {scores['shuffled']:.0%}."
+    )
+    if scores["blame"] < scores.drop("blame").max() - 0.01:
+        said += " So blame does worse than a control here."
+    if len(gains := own["specificity"].dropna()):
+        said += (
+            " Restored alone, one of them changes accuracy by "
+            f"{sentences.points(gains.accuracy_gain_firing.mean())} points on the images where it "
+            f"fires, and by {sentences.points(gains.accuracy_gain_elsewhere.mean())} elsewhere."
+        )
+    lost = account.task_accuracy_before - account.task_accuracy_after
     return [
+        said if scores.name and account.lost_low > 0 and lost >= 0.01 else "",
         Figure(
-            figures.waterfall(account),
-            "Each bar is the accuracy that one cause takes or gives. Whiskers span 95% of "
-            "resampled test sets under each dictionary.",
-        ),
-        said if count and account["lost_low"] > 0 else "",
-        Figure(
-            figures.restoration_curves(restore, "features restored", account["accuracy_before"]),
-            "If blame is causal, the blue line reaches the old accuracy (dotted) first.",
+            figures.restoration_curves(restore, "features restored", account.task_accuracy_before),
+            "If blame is causal, the blue line rises first towards the old accuracy (dotted).",
             half=True,
         ),
         Figure(
-            figures.restoration_curves(damage, "features damaged", account["accuracy_after"]),
-            "The converse: the same damage, done to the old checkpoint, should bring it down to "
+            figures.restoration_curves(damage, "features damaged", account.task_accuracy_after),
+            "The converse: the same change, made to the old checkpoint, should bring it down to "
             "the dotted line.",
             half=True,
         ),
     ]
 
 
-def _trust(shown: pd.DataFrame, by: str, quality: pd.Series) -> str:
-    stable = int((shown.stability > STABLE).sum())
-    kind = _KINDS[by]
-    if shown.empty:
-        verdict = "No feature is to blame."
-    elif stable == 0:
-        verdict = (
-            f"None of the {len(shown)} {kind} comes back in independent fits: treat "
-            "them as accidents of this dictionary."
-        )
-    else:
-        verdict = (
-            f"{stable} of the {len(shown)} {kind} come back in independent fits "
-            f"(stability over {STABLE})."
-        )
-    verdict += (
-        f" The dictionary has {quality.features} features and leaves {quality.fvu:.1%} of the "
-        "variance unexplained."
-    )
-    if quality.background:
-        verdict += (
-            f" Of what it explains, {quality.background_variance:.0%} is background, too faint to "
-            "divide into features; the account covers that too."
-        )
-    if quality.background and pd.notna(rest := quality.background_blame_own):
-        mostly = rest > max(quality.features_blame_own, 0)
-        verdict += (
-            f" Together the features' own changes cost {quality.features_blame_own:z.2f} of the "
-            f"mean margin, and the background's {rest:z.2f}"
-            f"{', so these features tell the lesser part of the story' * bool(mostly)}."
-        ).replace("-", "−")
-    return verdict
+_PANELS = {
+    "strength": ("strength (activation units)", "A feature fades as its direction gets shorter."),
+    "recoverability": (
+        "recoverability (R²)",
+        "How well each checkpoint alone predicts the feature. Fading lowers it; turning does not.",
+    ),
+    "readout_angle": (
+        "readout angle (degrees)",
+        "Towards 90° a feature stops supporting its class. A line ends where under half of the "
+        "feature is left.",
+    ),
+    "capacity": (
+        "capacity (dimensions)",
+        "Capacity falls as other features crowd into a feature's direction.",
+    ),
+}
 
 
 def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:
-    first = features[features.checkpoint == features.before].set_index("feature")
-    features = features.assign(gain=features.capacity - features.feature.map(first.capacity))
-    panels = [
-        (
-            "strength",
-            "strength (activation units)",
-            "A feature fades as its direction gets shorter. Between the first and last "
-            "checkpoints these are lower bounds.",
-        ),
-        (
-            "gain",
-            "change in capacity (dimensions)",
-            "Capacity falls as other features crowd into a feature's direction.",
-        ),
-        (
-            "readout_angle",
-            "readout angle (degrees)",
-            "Towards 90° a feature stops supporting its class; beyond, it opposes it.",
-        ),
-        (
-            "drift_angle",
-            "drift angle (degrees)",
-            "How far each feature has turned from where it was learned.",
-        ),
-    ]
     return [
         Figure(figures.trajectories(features, shown, column, axis), caption, half=True)
-        for column, axis, caption in panels
+        for column, (axis, caption) in _PANELS.items()
         if features[features.feature.isin(shown)][column].notna().any()
     ]
 
 
-def _table(features: pd.DataFrame, by: str, pair: Pair) -> Table:
-    old, new = (features[features.checkpoint == s].set_index("feature") for s in pair.ends)
+def _table(features: pd.DataFrame) -> Table:
+    old, new = (
+        features.query(f"checkpoint == {end}").set_index("feature") for end in ("before", "after")
+    )
     columns = {
         "fate": new.fate,
         "stability": new.stability,
         "blame": new.blame,
         "to new classes": new.blame_new if new.blame_new.any() else None,
-        "by own change": new.blame_own if (new.blame_own - new.blame).abs().max() > 0.005 else None,
         "supports": new.supports,
         "fires on": new.frequency,
         "strength": new.strength,
         "strength ratio": new.strength / old.strength,
+        "R² before": new.recoverability_before,
+        "R² after": new.recoverability,
         "capacity ratio": new.capacity / old.capacity,
         "drift (°)": new.drift_angle,
         "readout angle change (°)": new.readout_angle - old.readout_angle,
-        "hull ratio": new.hull_ratio,
         "information": new.information,
     }
-    chosen = new.loc[new[by].abs().nlargest(TABLE_ROWS).index]
-    chosen = chosen.assign(stable=chosen.stability > STABLE)
-    order = chosen.sort_values(["stable", by], ascending=False).index
+    by = new.blame if new.blame.notna().all() else new.frequency
+    order = by[by.abs().nlargest(TABLE_ROWS).index].sort_values(ascending=False).index
     table = pd.DataFrame(columns).dropna(axis=1, how="all").loc[order]
     formats = dict.fromkeys(columns, "z.2f") | {"fires on": ".0%", "drift (°)": ".0f"}
     formats["readout angle change (°)"] = "+z.0f"
     caption = (
-        f"Features at checkpoint {pair.after}, stable ones first; ratios are to checkpoint "
-        f"{pair.before}. Click a heading to sort."
+        f"Features at checkpoint {new.after.iloc[0]}; ratios are to checkpoint "
+        f"{new.before.iloc[0]}. Trust those with a stability over {STABLE}. Click a heading to sort."
     )
     if len(table) < len(new):
         caption += f" These are {len(table)} of {len(new)}; features.parquet has all."

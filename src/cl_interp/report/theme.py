@@ -11,11 +11,11 @@ PALETTE = (BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, INK, GREY)
 
 CAUSE_COLOURS = {
     "competition": PURPLE,
-    "fading": SKY,
-    "rotation": VERMILION,
+    "misalignment": BLUE,
     "shift": ORANGE,
     "readout": GREEN,
-    "unexplained": GREY,
+    "drift": SKY,
+    "degradation": VERMILION,
 }
 FATE_COLOURS = {
     "kept": GREY,

@@ -21,6 +21,7 @@ class Folder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).resolve()
         self._claims = self.path / ".cl-interp" / "written"
+        self._listing = self._claims.with_name("results")
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. The output must be a folder.")
 
@@ -66,18 +67,21 @@ class Folder:
         (self._claims / name / key_of(data)).touch()
         write_file(path, data)
 
+    def published(self) -> list[str]:
+        """The names of the last set of files that `publish` wrote."""
+        return self._listing.read_text("utf-8").splitlines() if self._listing.exists() else []
+
     def publish(self, files: Mapping[str, bytes | str]) -> None:
         """Write a set of files, and remove those of the last such set that it lacks."""
         self.require_free(files)
-        listing = self._claims.with_name("results")
-        former = listing.read_text("utf-8").splitlines() if listing.exists() else []
+        former = self.published()
         for name, content in files.items():
             self.write(name, content)
         for name in set(former) - set(files):
             if (self.path / name).exists() and self._unchanged(name):
                 (self.path / name).unlink()
                 shutil.rmtree(self._claims / name)
-        write_file(listing, "\n".join(files))
+        write_file(self._listing, "\n".join(files))
 
     def _unchanged(self, name: str) -> bool:
         return (self._claims / name / key_of((self.path / name).read_bytes())).exists()

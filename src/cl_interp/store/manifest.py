@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from cl_interp.errors import InputError
+from cl_interp.study.dictionary import DictionarySettings
 from cl_interp.study.layout import Layout, Scenario, Split
 
 FORMAT = 1
@@ -47,7 +48,7 @@ class Manifest(BaseModel, frozen=True):
     outputs: Literal["learned", "labels"] | tuple[int, ...]
     seed: int
     tokens: str | int
-    latents: int | None
+    dictionary: DictionarySettings
     pairs: list[tuple[int, int]]
     analyses: list[str]
     replay: list[list[int]] | None
@@ -75,6 +76,8 @@ class Manifest(BaseModel, frozen=True):
             content = json.loads(path.read_bytes())
             if content["format"] > FORMAT:
                 raise InputError(f"{path} is from a newer cl-interp. Upgrade to open it.")
+            # Release 0.1.0 had one setting for dictionaries, at the top level.
+            content.setdefault("dictionary", {"latents": content.get("latents")})
             return cls.model_validate(content)
         except (ValidationError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged. Run the study again to repair it.") from error

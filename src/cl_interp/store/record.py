@@ -37,7 +37,7 @@ def record_study(study: Study, folder: Folder, team: Team) -> Context:
             outputs=study.layout.outputs,
             seed=study.seed,
             tokens=study.tokens,
-            latents=study.latents,
+            dictionary=study.dictionary_settings,
             pairs=study.compared,
             analyses=[getattr(analysis, "name", analysis) for analysis in study.analyses],
             replay=study.replayed,

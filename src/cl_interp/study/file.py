@@ -50,6 +50,9 @@ def _build(table: StudyTable, folder: Path) -> Study:
         return SavedCheckpoint(path, str(name), task, architecture, model.prefix, series)
 
     options = table.model_dump(include=_PASSED_ON, exclude_none=True)
+    options["dictionary"] = table.dictionary.model_dump()
+    if table.dictionary.path:
+        options["dictionary"]["path"] = folder / Path(table.dictionary.path).expanduser()
     if table.analyses is not None:
         options["analyses"] = [load_object(x, folder) if ":" in x else x for x in table.analyses]
     if table.expected_accuracy is not None:

@@ -64,6 +64,10 @@ class Layout:
         choices = self.choices(task, checkpoint).to(logits.device)
         return choices[logits[:, choices].argmax(1)]
 
+    def class_names(self, task: int) -> list[str]:
+        """The names of a task's classes."""
+        return [self.names[label] for label in self.classes[task]]
+
     def name(self, target: int, task: int | None = None) -> str:
         """The name of the class behind an output, taken from `task` where domains differ."""
         labels = [*(self.classes[task] if task is not None else ()), *self._target_of]

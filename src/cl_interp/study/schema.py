@@ -1,52 +1,29 @@
-"""The keys of a study file, and what is said when one is wrong."""
+"""The keys of a study file."""
 
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    FiniteFloat,
-    StrictInt,
-    ValidationError,
-    model_validator,
+from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
+
+from cl_interp.errors import InputError
+from cl_interp.study.dictionary import DictionarySettings
+from cl_interp.study.values import (
+    Count,
+    Listed,
+    Location,
+    Lowered,
+    Names,
+    Numbers,
+    Side,
+    Table,
+    Value,
+    Word,
+    explain,
 )
 
-from cl_interp.errors import InputError, suggest
 
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-def _lowered(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _with_slashes(path: str) -> str:
-    if any(character < " " for character in path):
-        raise ValueError("a backslash in double quotes is an escape, so write paths with /")
-    return path.replace("\\", "/")
-
-
-Word = Annotated[str, BeforeValidator(_lowered)]
-Location = Annotated[str, AfterValidator(_with_slashes), Field(min_length=1)]
-Count = Annotated[int, Field(gt=0)]
-Side = Annotated[int, Field(gt=0, le=4096)]
-Numbers = Annotated[list[FiniteFloat], BeforeValidator(_listed), Field(min_length=1)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Value = StrictInt | str
-
-
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
-
-
-class ModelTable(_Table):
+class ModelTable(Table):
     """`[model]`: how to build the network. Hugging Face folders need none of it."""
 
     timm: str | None = Field(None, description='a timm name, such as "resnet18"')
@@ -64,7 +41,7 @@ class ModelTable(_Table):
         return self
 
 
-class DataTable(_Table):
+class DataTable(Table):
     """`[data]`: where the examples are, which to take, and how to prepare them."""
 
     source: Location = Field(description="a hub name, or a folder of parquet files or images")
@@ -77,7 +54,7 @@ class DataTable(_Table):
     samples_per_task: Count | None = Field(None, description="a whole number above 0")
     test_samples_per_task: Count | None = Field(None, description="a whole number above 0")
     domain: str | None = Field(None, description="a column's name")
-    domains: list[Annotated[list[Value], BeforeValidator(_listed)]] | None = Field(
+    domains: list[Annotated[list[Value], Listed]] | None = Field(
         None, description='a list with each task\'s domain, such as ["photo", "sketch"]'
     )
     transform: Location | None = Field(None, description='"file.py:name"')
@@ -88,8 +65,7 @@ class DataTable(_Table):
     )
     resize: Side | None = Field(None, description="1 to 4096 pixels")
     interpolation: (
-        Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], BeforeValidator(_lowered)]
-        | None
+        Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], Lowered] | None
     ) = Field(None, description='"nearest", "bilinear", "bicubic" or "lanczos"')
     channels: Literal[1, 3] | None = Field(None, description="1 or 3")
 
@@ -108,13 +84,13 @@ class DataTable(_Table):
         return self
 
 
-class ReplayTable(_Table):
+class ReplayTable(Table):
     """`[replay]`: the training rows that were replayed."""
 
     indices: Location | list[Any] = Field(description="the path of a JSON list of rows")
 
 
-class StudyTable(_Table):
+class StudyTable(Table):
     """A whole study file. Keys left as None take the defaults of `Study`."""
 
     scenario: Word = Field(description='"class", "task" or "domain"')
@@ -137,6 +113,9 @@ class StudyTable(_Table):
     check: bool | None = Field(None, description="true or false")
     model: ModelTable = Field(ModelTable.model_validate({}), description="a table, [model]")
     data: DataTable = Field(description="a table, [data]")
+    dictionary: DictionarySettings = Field(
+        DictionarySettings.model_validate({}), description="a table, [dictionary]"
+    )
     replay: ReplayTable | None = Field(None, description="a table, [replay], with `indices`")
 
 
@@ -144,6 +123,7 @@ _TABLES: dict[str, type[BaseModel]] = {
     "": StudyTable,
     "model": ModelTable,
     "data": DataTable,
+    "dictionary": DictionarySettings,
     "replay": ReplayTable,
 }
 
@@ -164,26 +144,4 @@ def parse(path: Path) -> StudyTable:
     except ValidationError as error:
         # A misspelt key is also a missing one; the misspelling is the cause.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise InputError(_explain(faults[0])) from error
-
-
-def _explain(fault: Any) -> str:
-    first, *rest = fault["loc"]
-    table, key = (first, rest[0]) if first in _TABLES and rest else ("", first)
-    fields = _TABLES[table].model_fields
-    where = f" in [{table}]" if table else ""
-    if fault["type"] == "extra_forbidden":
-        for name, other in _TABLES.items():
-            if key in other.model_fields:
-                home = f"under [{name}]" if name else "at the top of the file, above every [table]"
-                return f"Unknown key `{key}`{where}. It belongs {home}."
-        return f"Unknown key `{key}`{where}. {suggest(key, fields, 1)}"
-    if fault["type"] == "value_error":
-        subject = f"[{key}]" if key in _TABLES else f"`{key}`{where}"
-        return f"In {subject}, {fault['ctx']['error']}."
-    if fault["type"] == "missing" and fault["loc"][-1] == key:
-        return f"`{key}` is missing{where}. Give {fields[key].description}."
-    found = f"{fault['input']!r:.80}" + (
-        " as an entry" if isinstance(fault["loc"][-1], int) else ""
-    )
-    return f"`{key}`{where} has {found}. It must be {fields[key].description}."
+        raise InputError(explain(faults[0], _TABLES)) from error

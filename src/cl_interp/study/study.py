@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 from cl_interp.checkpoints.checkpoint import Checkpoint, LiveCheckpoint
 from cl_interp.data.examples import Examples, TorchExamples
 from cl_interp.errors import InputError, require_one_of
+from cl_interp.study.dictionary import DictionarySettings, dictionary_settings
 from cl_interp.study.layout import SPLITS, Layout, Scenario, Split
 
 Tokens = Literal["all", "class", "pooled"] | int
@@ -59,8 +60,10 @@ class Study:
     """Logged accuracies from 0 to 1: one for each task just learned, or the matrix's rows."""
     check: bool = True
     """Whether to stop when the checkpoints look wrongly rebuilt."""
+    dictionary: Mapping[str, Any] | DictionarySettings = field(default_factory=dict)
+    """The keys of `[dictionary]`: `kind`, `latents`, `k` and `fits`; or `path`."""
     latents: int | None = None
-    """The size of each dictionary. By default it follows from the data."""
+    """Short for `dictionary={"latents": ...}`."""
     preprocessing: str = "The inputs are as the data sets give them."
     """How the inputs were prepared, for the report to state."""
 
@@ -87,7 +90,7 @@ class Study:
         for task, (train, test) in enumerate((t.train, t.test) for t in self.tasks):
             if not all(hasattr(split, "__len__") and len(split) for split in (train, test)):
                 raise InputError(f"Task {task} needs training and test sets, indexable, not empty.")
-        _ = self.compared, self.layout
+        _ = self.compared, self.layout, self.dictionary_settings
         if self.replayed:
             ids = {row for examples in self._examples["train"] for row in examples.ids.tolist()}
             if unknown := {row for rows in self.replayed for row in rows} - ids:
@@ -144,6 +147,11 @@ class Study:
         if len(given) == 0:
             raise InputError(f"Task {task} has no classes.")
         return tuple(map(int, given))
+
+    @cached_property
+    def dictionary_settings(self) -> DictionarySettings:
+        """`dictionary` and `latents`, checked and joined."""
+        return dictionary_settings(self.dictionary, self.latents)
 
     @cached_property
     def compared(self) -> list[tuple[int, int]]:

@@ -32,7 +32,7 @@ class Score:
     fate, drift angle and strength ratio (after over before). If it was not recovered, its found
     fate is "missed"."""
     causes: pd.DataFrame
-    """The `true` and `found` accuracy lost to each cause."""
+    """The `true` and `found` accuracy lost to each of the account's three parts."""
 
 
 def match(
@@ -67,6 +67,7 @@ def score(toy: Toy, result: Any) -> Score:
         table[f"{name}_ratio"] = (strength(after) / strength(before)).numpy()
     table.loc[~recovered, ["found_drift", "found_ratio"]] = float("nan")
     (account,) = result.summary["accounts"]
-    causes = pd.DataFrame({"true": toy.causes, "found": account["causes"]})
+    parts = {part: (account | account["causes"])[part] for part in toy.causes}
+    causes = pd.DataFrame({"true": toy.causes, "found": parts})
     right = table.true_fate == table.found_fate
     return Score(float(recovered.mean()), float(right.mean()), len(found), table, causes)

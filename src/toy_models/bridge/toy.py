@@ -10,7 +10,6 @@ from torch import Generator, Tensor, nn
 from torch.utils.data import TensorDataset
 
 import cl_interp
-from cl_interp.features import account
 from toy_models.reader import Reader
 from toy_models.tasks import Task, sample
 
@@ -34,20 +33,26 @@ class Toy:
 
     @cached_property
     def causes(self) -> dict[str, float]:
-        """The first task's account, drawn up with the true features in place of a dictionary."""
-        features, labels = self.study.tasks[0].test.tensors
-        centre = features.mean(0, keepdim=True)
+        """The three parts of the first task's account, from the true directions and the exact
+        covariance of the training inputs."""
+        task, (before, after) = self.study.tasks[0], self.readers
+        features, labels = task.test.tensors
+        mean, covariance = task.train.tensors[0].mean(0), task.train.tensors[0].T.cov().double()
+        later = after.directions.double()
+        seen = covariance @ later
+        # The best linear guess of the features from the later checkpoint's activations.
+        guess = (later @ torch.linalg.pinv(later.T @ seen, hermitian=True) @ seen.T).float()
 
-        def side(reader: Reader) -> account.Side:
-            def right(h: Tensor) -> Tensor:
-                return (h[:, 0] @ reader.probe(0).T).argmax(1) == labels
+        def accuracy(reader: Reader, inputs: Tensor) -> float:
+            logits = reader.encode(inputs) @ reader.probe(0).T
+            return float((logits.argmax(1) == labels).double().mean())
 
-            activations = reader.encode(features)[:, None]
-            return account.Side(activations, reader.encode(centre), reader.directions, right)
-
-        mixed = account.mixtures((features - centre)[:, None], *map(side, self.readers))
-        shares = account.causes(mixed, mixed[1, 1, 1, 1, 1]).mean(0)
-        return dict(zip(account.CAUSES, shares.tolist(), strict=True))
+        recovered = accuracy(before, mean + (features - mean) @ guess)
+        return {
+            "competition": 0.0,
+            "misalignment": recovered - accuracy(after, features),
+            "degradation": accuracy(before, features) - recovered,
+        }
 
 
 def as_study(

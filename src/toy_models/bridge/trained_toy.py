@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import one_hot
 
 from cl_interp.features.blame import class_readouts
+from cl_interp.features.coordinates import compare_coordinates
 from cl_interp.features.fates import changes, fates
 from toy_models.bridge.toy import Toy, as_study
 from toy_models.reader import Reader, random_reader
@@ -42,8 +43,11 @@ def trained(seed: int = 0, loss: str = "squared") -> Toy:
 
 def _true_fates(readers: Sequence[Reader], tasks: Sequence[Task]) -> list[str]:
     """The pipeline's rule without noise, on the true directions for latents of unit RMS."""
-    power = torch.stack([task.second_moment.diagonal() for task in tasks]).amax(0)
+    power = torch.stack([task.second_moment.diagonal() for task in tasks]).mean(0)
     directions = torch.stack([reader.directions for reader in readers]) * power.sqrt()[:, None]
     readouts = torch.stack([class_readouts(r.probe(0), torch.arange(CLASSES)) for r in readers])
-    judged = fates(changes(directions, readouts[:, tasks[0].weights.argmax(1)]))
-    return [fate if old else "new" for fate, old in zip(judged, tasks[0].density > 0, strict=True)]
+    readouts = readouts[:, tasks[0].weights.argmax(1)]
+    old = tasks[0].density > 0
+    directions[1] /= compare_coordinates(directions[:, old], readouts[:, old]).scale
+    judged = fates(changes(directions, readouts))
+    return [fate if used else "new" for fate, used in zip(judged, old, strict=True)]

@@ -24,9 +24,9 @@ METHOD = (
     "fires in the first task, their values on test inputs correlate as well as that.",
     "A feature's fate says what became of it: it was kept; it faded; it was overlapped by features "
     "that moved in; it was misaligned, turning away from the readout of its class; it was deleted; "
-    "or it is new. The account shares the lost accuracy among causes: the features' lengths "
-    "(fading) and directions (rotation), the mean activation (shift), the head (readout), new "
-    "classes (competition) and what the dictionary misses (unexplained).",
+    "or it is new. The account shares the lost accuracy among newer classes (competition), what "
+    "the network still holds but does not read (misalignment), and what no linear reader gets back "
+    "(degradation).",
 )
 ABOUT = {
     "planted": "Both checkpoints were built so that each feature has one clear fate. The true "
@@ -82,7 +82,7 @@ def _section(name: str, score: Score) -> Section:
         Figure(_fates(features), "Counts of features: those on the diagonal are right.", half=True),
         Figure(
             _causes(score.causes),
-            "The account from the true features (solid) and from the dictionary (hatched).",
+            "The account from the true features (solid) and from the pipeline (hatched).",
             half=True,
         ),
         _agreement(features, "ratio", "strength, after over before"),

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch import nn
 
 import cl_interp
+from cl_interp.training import Schedule, train
 from tests.cl_interp import pictures
 
 
@@ -19,14 +21,30 @@ from tests.cl_interp import pictures
         (pictures.convnet, "0", "all"),
     ],
 )
-def test_causes_sum_to_the_loss_at_inner_sites(build, site, tokens, tmp_path):
+def test_an_inner_site_has_features_and_the_networks_own_loss(build, site, tokens, tmp_path):
     study = replace(pictures.trained(build), sites=[site], tokens=tokens, pairs=[[0, 2]])
     result = cl_interp.run(study, tmp_path)
-    (account,), accuracy = result.summary["accounts"], result.summary["accuracy"]
-    assert account["lost"] == pytest.approx(accuracy[0][0] - accuracy[2][0], abs=1e-12)
-    assert sum(account["causes"].values()) == pytest.approx(account["lost"], abs=1e-12)
-    assert result.latents(0, site).shape == (60, result.features.feature.nunique())
-    assert len(result.tables["faces"].heat_after[0]) == (4 if build is pictures.vit else 16)
+    inputs, labels = study.tasks[0].test.tensors
+    first, last = (study.checkpoint(s).load(None).model.eval()(inputs) for s in (0, 2))
+    right = [
+        (x.argmax(1) == labels).double().mean() for x in (first[:, :2], last[:, :2], last[:, :6])
+    ]
+    (account,) = result.summary["accounts"]
+    assert account["lost"] == pytest.approx(right[0] - right[2])
+    assert account["causes"]["competition"] == pytest.approx(right[1] - right[2])
+    assert result.latents(0, site).shape == (60, len(result.dictionary(0, site)))
+    if tokens in (3, "all"):
+        assert len(result.tables["faces"].heat_after[0]) == (4 if build is pictures.vit else 16)
+
+
+def test_the_account_does_not_depend_on_the_tokens_stored_or_on_the_dictionary(tmp_path):
+    study = replace(pictures.trained(pictures.vit), sites=["blocks.0"], pairs=[[0, 2]])
+    variants = {"a": {"tokens": "class"}, "b": {"tokens": 3, "dictionary": {"fits": 1, "k": 2}}}
+    first, second = (
+        cl_interp.run(replace(study, **changes), tmp_path / name).summary["accounts"][0]
+        for name, changes in variants.items()
+    )
+    assert first["causes"] == second["causes"] and first["lost"] > 0.1
 
 
 def test_stale_batchnorm_statistics_are_won_back(tmp_path):
@@ -47,40 +65,28 @@ def test_a_live_restoration_scores_what_the_table_says(tmp_path):
     inputs, labels = study.tasks[0].test.tensors
     with torch.no_grad():
         logits = result.edited(0, "blocks.0", restore=blamed)(inputs).cpu()
-    row = result.tables["restoration"].query(
-        "edit == 'restore' and order == 'blame' and features == 10"
-    )
-    assert (logits[:, :2].argmax(1) == labels).double().mean() == pytest.approx(row.accuracy.item())
+    table = result.tables["restoration"].query("edit == 'restore' and order == 'blame'")
+    expected = table[table.features == len(blamed)].accuracy.item()
+    assert (logits[:, :2].argmax(1) == labels).double().mean() == pytest.approx(expected)
+    assert not logits.allclose(result.edited(0, "blocks.0")(inputs).cpu(), atol=1e-3)
 
 
-def test_the_background_is_in_the_account_and_in_no_list_of_features(tmp_path):
-    """Dense activations, in which only the faint units tell the classes apart, and then turn."""
+def test_networks_that_were_trained_apart_get_no_split_and_a_caution(tmp_path):
     torch.manual_seed(0)
-    scales = torch.cat([3 * 0.95 ** torch.arange(24), torch.full((40,), 0.6)])
-    before = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False), torch.nn.Linear(64, 2))
-    before[0].weight.data, before[1].bias.data = scales.diag(), torch.zeros(2)
-    before[1].weight.data = torch.eye(64)[[30, 31]]
-    after = copy.deepcopy(before)
-    after[0].weight.data[24:] = before[0].weight.data[24:].roll(2, 0)
-
-    def split(count):
-        inputs = torch.randn(count, 64)
-        return torch.utils.data.TensorDataset(inputs, inputs[:, 30:32].argmax(1))
-
-    tasks = [cl_interp.Task(split(4000), split(1000)) for _ in range(2)]
+    tasks, checkpoints = pictures.tasks()[:2], []
+    for _ in tasks:
+        layers = nn.Flatten(), nn.Linear(192, 64), nn.ReLU(), nn.Linear(64, 4)
+        checkpoints.append(nn.Sequential(*layers))
+    schedule = Schedule(epochs=4, batch_size=20, learning_rate=1e-2)
+    checkpoints[0] = train(checkpoints[0], tasks, scenario="task", schedule=schedule).checkpoints[0]
     study = cl_interp.Study(
-        scenario="domain", tasks=tasks, checkpoints=[before, after], analyses=[], check=False
+        scenario="task", tasks=tasks, checkpoints=checkpoints, check=False, analyses=[]
     )
     result = cl_interp.run(study, tmp_path)
-    (account,), quality = result.summary["accounts"], result.tables["dictionaries"].iloc[0]
-    assert account["causes"]["rotation"] > 0.9 * account["lost"] > 0.4
-    counts = (
-        result.features.feature.nunique(),
-        result.latents(0).shape[1],
-        len(result.directions(0)),
-    )
-    assert (
-        set(counts) == {quality.features} == {result.tables["restoration"].features.max()} == {32}
-    )
-    assert quality.background_blame_own > 10 * abs(quality.features_blame_own)
-    assert "the lesser part of the story" in result.html()
+    (account,) = result.summary["accounts"]
+    causes = account["causes"]
+    assert [causes[name] for name in ("shift", "readout", "drift")] == [None] * 3
+    assert account["misalignment"] > 0.8 * account["lost"] > 0.2
+    assert "unrelated" in result.sections[0].blocks[0] and result.tables["restoration"].empty
+    assert "never learned" in result.sections[0].finding
+    assert result.features.query("checkpoint == 1").drift_angle.isna().all()

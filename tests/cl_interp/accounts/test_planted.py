@@ -2,13 +2,12 @@
 
 import copy
 
-import pandas as pd
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 import cl_interp
 from cl_interp import InputError
-from cl_interp.accounts.faces import best_ranking
 from cl_interp.features.stability import match
 from tests.cl_interp import planted
 from tests.cl_interp.planted import AXES, OLD, Net
@@ -24,26 +23,80 @@ def found(result, true=OLD):
     return last.loc[matches.partner.tolist()].reset_index()
 
 
-@pytest.mark.parametrize("cause", ["fading", "rotation", "shift", "readout", "competition"])
+@pytest.mark.parametrize("cause", ["competition", "shift", "readout", "drift", "degradation"])
 def test_planted_damage_gets_the_loss(cause, tmp_path):
-    result = cl_interp.run(planted.study(planted.damaged(cause)), tmp_path)
+    study = planted.study(planted.damaged(cause), dictionary=planted.QUICK)
+    result = cl_interp.run(study, tmp_path)
     (account,) = result.summary["accounts"]
     assert account["lost"] > 0.15
     assert account["causes"][cause] / account["lost"] == pytest.approx(1, abs=0.05)
-    assert sum(account["causes"].values()) == pytest.approx(account["lost"], abs=1e-12)
-    assert account["spliced_after"] == pytest.approx(account["accuracy_after"], abs=0.03)
-    words = {"rotation": "turning", "competition": "newer classes"}
-    assert words.get(cause, cause) in result.sections[0].finding
+    assert cause in result.sections[0].finding.lower()
+    frozen = {"shift", "readout", "drift"} - {cause, "drift" if cause == "degradation" else ""}
+    assert [account["causes"][name] for name in frozen] == [0] * len(frozen)
 
 
 def test_equal_checkpoints_give_zero_everywhere(tmp_path):
     result = cl_interp.run(planted.study(Net(), scenario="task"), tmp_path)
     (account,) = result.summary["accounts"]
-    assert {account["lost"], *account["causes"].values()} == {0}
+    assert {account["lost"], account["covered"], *account["causes"].values()} == {0}
     features = result.features
     assert set(features.fate) == {"kept"}
     assert set(features.blame) == set(features.drift_angle) == {0}
-    assert set(features.hull_ratio.dropna()) == {1}
+    assert result.sections[0].finding.endswith("no forgetting beyond the noise of its test images.")
+
+
+def test_a_refitted_head_removes_a_bias_but_not_what_more_classes_cost(tmp_path):
+    """In the second world the new classes' inputs are the old ones', so no head tells them apart."""
+    old, new = planted.tasks()
+    alike = [TensorDataset(x.tensors[0], x.tensors[1] + 2) for x in (old.train, old.test)]
+    figures = []
+    for name, second in {"apart": new, "alike": cl_interp.Task(*alike)}.items():
+        study = planted.study(
+            planted.damaged("competition"),
+            tasks=[old, second],
+            check=False,
+            dictionary=planted.QUICK,
+        )
+        (account,) = cl_interp.run(study, tmp_path / name).summary["accounts"]
+        figures.append([account["competition_refitted"], account["competition_frozen"]])
+    assert figures[0] == pytest.approx([0, 0], abs=0.01) and min(figures[1]) > 0.1
+
+
+def test_with_too_few_images_the_interval_of_degradation_still_holds_the_truth(tmp_path):
+    """A turn of the whole layer degrades nothing, but eight images cannot show how to undo it."""
+    after = Net()
+    after.embed.weight.data = AXES.roll(7, 1)[:, : planted.FEATURES].clone()
+    study = planted.study(after, scenario="task", check=False, tasks=planted.tasks(8, 600))
+    result = cl_interp.run(study, tmp_path)
+    (account,) = result.summary["accounts"]
+    assert account["causes"]["degradation"] > 0.1 and account["intervals"]["degradation"][0] <= 0
+    assert "Degradation costs at most" in result.sections[0].finding
+    assert result.features.empty and result.latents(0).shape == (600, 0)
+    assert "agree on no feature" in result.html()
+
+
+def test_a_class_that_collapses_while_the_mean_holds_is_in_the_opening(tmp_path):
+    before, after = Net(), Net()
+    before.head.bias.data[0] += 1.1
+    after.head.bias.data[1] += 1.1
+    study = planted.study(after, before, scenario="task", dictionary=planted.QUICK)
+    old, new = (
+        (net(INPUTS)[:, :2].argmax(1) == 0)[LABELS == 0].double().mean() for net in (before, after)
+    )
+    finding = cl_interp.run(study, tmp_path).sections[0].finding
+    assert "no forgetting beyond the noise" in finding and old - new > 0.3
+    assert f"class 0 (task 0) fell from {old:.0%} to {new:.0%}" in finding
+
+
+def test_a_readout_that_does_not_give_the_recorded_logits_stops_the_run(tmp_path):
+    class Bypassed(Net):
+        def forward(self, x):
+            rare = (x[:, -planted.NUISANCE :] > 0).sum(1, keepdim=True) > 5
+            return super().forward(x) + 5 * rare * torch.eye(planted.CLASSES)[1]
+
+    with pytest.raises(InputError, match="differ from the recorded ones"):
+        tasks = planted.tasks(100, 3000)
+        cl_interp.run(planted.study(Bypassed(), tasks=tasks, dictionary=planted.QUICK), tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +111,10 @@ def test_fates_and_geometry_are_the_planted_ones(mixed):
     features = found(mixed)
     assert features.fate.tolist() == ["deleted", "faded", "kept", "misaligned", "kept", "kept"]
     assert features.drift_angle[3] == pytest.approx(90, abs=3)
-    strengths = INPUTS[:, OLD].square().mean(0).sqrt() * torch.tensor([0, 0.5, 1, 1, 1, 1])
-    assert features.strength.tolist() == pytest.approx(strengths.tolist(), abs=0.06)
+    everything = torch.cat([task.train.tensors[0] for task in planted.tasks()])
+    strengths = everything[:, OLD].square().mean(0).sqrt() * torch.tensor([0, 0.5, 1, 1, 1, 1])
+    assert features.strength.tolist() == pytest.approx(strengths.tolist(), abs=0.03)
+    assert features.loc[0, ["drift_angle", "readout_angle", "capacity"]].isna().all()
 
 
 def test_a_deleted_feature_is_lost_and_a_turned_one_hidden(mixed):
@@ -68,35 +123,36 @@ def test_a_deleted_feature_is_lost_and_a_turned_one_hidden(mixed):
 
 
 def test_blame_is_the_fall_in_margin_that_each_feature_brings(mixed):
-    expected = INPUTS[:, OLD].mean(0) * torch.tensor([1, 0.5, 0, 1, 0, 0])
-    assert found(mixed).blame.tolist() == pytest.approx(expected.tolist(), abs=0.04)
+    inputs, labels = planted.tasks()[0].train.tensors
+    own = torch.where(labels[:, None] == torch.tensor(OLD) // planted.PER_CLASS, 1, -1)
+    centred = inputs[:, OLD] - inputs[:, OLD].mean(0)
+    expected = (centred * own).mean(0) * torch.tensor([1, 0.5, 0, 1, 0, 0])
+    assert found(mixed).blame.tolist() == pytest.approx(expected.tolist(), abs=0.02)
 
 
-def test_a_feature_that_a_new_class_takes_over_has_blame_but_none_of_its_own(mixed, tmp_path):
+def test_a_feature_that_a_new_class_takes_over_is_blamed_for_that(tmp_path):
     after = Net()
     after.head.weight.data[2] += 2 * AXES[:, 1]
     features = found(cl_interp.run(planted.study(after), tmp_path))
-    assert features.blame.idxmax() == 1 and features.blame[1] > 0.2
-    assert set(features.blame_own) == {0}
-    assert found(mixed).blame_own.tolist() == pytest.approx(found(mixed).blame.tolist(), abs=1e-4)
+    assert features.blame.idxmax() == 1 and features.blame_new[1] > 0.2
+    assert set(features.blame_old) == {0}
 
 
-def test_the_report_shows_the_features_whose_own_change_restores_most():
-    order = ["blame"] * 2 + ["own"] * 2
-    table = pd.DataFrame({"edit": "restore", "order": order, "features": [10, 20] * 2})
-    assert best_ranking(table.assign(accuracy=[0.3, 0.9, 0.6, 0.7])) == "blame_own"
-    assert best_ranking(table.assign(accuracy=[0.6, 0.7, 0.6, 0.9])) == "blame"
-    assert best_ranking(None) == "strength"
-
-
-def test_restoring_the_blamed_features_beats_both_controls(mixed):
+def test_restoring_the_blamed_features_beats_every_control(mixed):
     (account,), table = mixed.summary["accounts"], mixed.tables["restoration"]
     scores = table.query("features == 3").set_index(["edit", "order"]).accuracy
-    assert scores["restore", "blame"] - account["accuracy_after"] > 0.9 * account["lost"]
-    assert scores["restore", "blame"] > max(
-        scores["restore", "variance"], scores["restore", "random"]
-    )
-    assert scores["damage", "blame"] < min(scores["damage", "variance"], scores["damage", "random"])
+    assert scores["restore", "blame"] - account["accuracy_after"] > 0.8 * account["lost"]
+    assert scores["restore", "blame"] > scores["restore"].drop("blame").max()
+    assert scores["damage", "blame"] < scores["damage"].drop("blame").min()
+    assert account["covered"] == pytest.approx(account["lost"], abs=0.02)
+
+
+def test_restoring_a_feature_mends_the_images_on_which_it_fires(mixed):
+    turned = mixed.tables["specificity"].set_index("feature").loc[found(mixed).feature[3]]
+    fires, mean = INPUTS[:, 3] > 0, INPUTS[:, 3].mean()
+    assert turned.images == pytest.approx(fires.sum(), abs=5)
+    assert turned.margin_gain_firing == pytest.approx(INPUTS[fires, 3].mean() - mean, abs=0.05)
+    assert abs(turned.margin_gain_elsewhere) < 0.1
 
 
 def test_features_can_be_edited_in_a_live_model(mixed):
@@ -106,7 +162,7 @@ def test_features_can_be_edited_in_a_live_model(mixed):
         return mixed.edited(0, **edits)(INPUTS).detach().cpu()[:, 0]
 
     plain = logit()
-    assert (logit(restore=features[:1]) - plain - INPUTS[:, 0]).abs().mean() < 0.02
+    assert (logit(restore=[features[1]]) - plain - INPUTS[:, 1] / 2).std() < 0.02
     assert (logit(remove=[features[2]]) - plain + INPUTS[:, 2])[kept].abs().mean() < 0.15
     assert (logit(scale={features[2]: 2.0}) - plain - INPUTS[:, 2])[kept].abs().mean() < 0.15
     with pytest.raises(InputError, match="no feature 9999"):
@@ -125,19 +181,12 @@ def test_an_autoencoder_of_the_old_checkpoint_tells_lost_from_hidden(mixed, tmp_
     assert {"lost", "hidden"} <= set(mixed.recovery(0).information)
 
 
-def test_a_turn_of_the_whole_layer_is_called_that(tmp_path):
-    after = Net()
-    after.embed.weight.data = AXES.roll(7, 1)[:, : planted.FEATURES].clone()
-    result = cl_interp.run(planted.study(after, scenario="task", check=False), tmp_path)
-    (account,) = result.summary["accounts"]
-    assert account["accuracy_aligned"] == pytest.approx(account["accuracy_before"], abs=0.01)
-    assert "turned as a whole" in result.sections[0].finding
-
-
 def test_damage_to_one_block_is_located_there(tmp_path):
     after = copy.deepcopy(before := Net(depth=3))
     after.blocks[1].mlp.weight.data -= 0.95 * AXES[:, OLD] @ AXES[:, OLD].T
-    study = planted.study(after, before, scenario="task", sites=["depth", "blocks.0.mlp"])
+    study = planted.study(
+        after, before, scenario="task", sites=["depth", "blocks.0.mlp"], dictionary=planted.QUICK
+    )
     result = cl_interp.run(study, tmp_path)
     readout = {a["site"]: a["causes"]["readout"] / a["lost"] for a in result.summary["accounts"]}
     assert readout == {"blocks.0": 1, "blocks.1": 0, "blocks.2": 0}
@@ -150,4 +199,4 @@ def test_a_layer_that_died_is_accounted_for(tmp_path):
     after = Net()
     after.embed.weight.data.zero_()
     (account,) = cl_interp.run(planted.study(after, scenario="task"), tmp_path).summary["accounts"]
-    assert account["causes"]["fading"] > 0.8 * account["lost"] > 0.3
+    assert account["causes"]["degradation"] > 0.8 * account["lost"] > 0.3

@@ -21,7 +21,9 @@ from tests.cl_interp import planted
 
 
 def study():
-    return planted.study(planted.damaged("rotation"), tasks=planted.tasks(300, 100))
+    return planted.study(
+        planted.damaged("drift"), tasks=planted.tasks(300, 100), dictionary=planted.QUICK
+    )
 
 
 def outcome(folder):

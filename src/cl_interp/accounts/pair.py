@@ -1,0 +1,144 @@
+"""An old task at one site, seen by the checkpoint that learned it and by a later one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cl_interp.features.blame import contrast_gradients
+from cl_interp.features.coordinates import Coordinates, compare_coordinates
+from cl_interp.keys import key_of
+from cl_interp.models.heads import agree
+from cl_interp.models.readouts import Readout
+from cl_interp.store.context import Context
+from cl_interp.store.manifest import LOGITS, ROWS
+from cl_interp.store.site import Site, studied_sites
+from cl_interp.study.layout import SPLITS, Split
+
+_SAMPLE_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The subject of one account. Its task is the one that `before` had just learned."""
+
+    site: Site
+    before: int
+    after: int
+
+    @property
+    def context(self) -> Context:
+        """The recorded study."""
+        return self.site.context
+
+    @property
+    def task(self) -> int:
+        """The old task."""
+        return self.before
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """The two checkpoints."""
+        return self.before, self.after
+
+    @property
+    def span(self) -> range:
+        """The checkpoints from `before` to `after`."""
+        return range(self.before, self.after + 1)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with the site's activations, and with the task's labels, classes and logits."""
+        context, layout = self.context, self.context.layout
+        shards = [context.stored(self.task, split, ROWS) for split in SPLITS]
+        shards += [context.stored(self.task, "test", LOGITS, s) for s in self.span]
+        outputs = [(layout.columns(task), layout.choices(self.task, task)) for task in self.span]
+        return key_of(self.site.key, shards, outputs, layout.names, self.ends)
+
+    @cached_property
+    def readouts(self) -> dict[int, Readout]:
+        """Each checkpoint's function from the site to the logits; none if the site is bypassed."""
+        span = self.span if self.site.info.cuts else ()
+        found = {s: self.context.readout(s, self.site.name) for s in span}
+        return {s: x for s, x in found.items() if x} if all(found.values()) else {}
+
+    @cached_property
+    def own(self) -> Int[Tensor, " choice"]:
+        """The outputs of the task's own classes, ascending."""
+        return self.context.layout.columns(self.task).unique().to(self.context.device)
+
+    def choices(self, checkpoint: int) -> Int[Tensor, " choice"]:
+        """The outputs among which a checkpoint chooses for the task's images."""
+        return self.context.layout.choices(self.task, checkpoint).to(self.context.device)
+
+    def targets(self, split: Split) -> Int[Tensor, " image"]:
+        """The right output for each of the task's images."""
+        return self.context.rows(self.task, split).targets.to(self.context.device)
+
+    def training_batches(
+        self, count: int, checkpoints: Sequence[int]
+    ) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
+        """At most `count` of the task's training images, as `Site.whole` gives them."""
+        images = self.site.choose(self.task, "train", count)
+        return self.site.whole(self.task, "train", images, checkpoints)
+
+    def test_batches(
+        self, checkpoints: Sequence[int]
+    ) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
+        """All of the task's test images, likewise."""
+        images = torch.arange(len(self.context.rows(self.task, "test")))
+        return self.site.whole(self.task, "test", images, checkpoints)
+
+    @cached_property
+    def _sample(self) -> tuple[Tensor, dict[int, Tensor]]:
+        """The targets of a few training images, and their activations at each checkpoint."""
+        count = max(_SAMPLE_ROWS // self.site.info.positions, 32)
+        rows, batches = zip(*self.training_batches(count, self.span), strict=True)
+        activations = {s: torch.cat([h[s] for h in batches]) for s in self.span}
+        return self.targets("train")[torch.cat(rows)], activations
+
+    @cached_property
+    def coordinates(self) -> dict[int, Coordinates]:
+        """How each checkpoint's units stand to those of `before`."""
+        targets, h = self._sample
+        gradients = {s: torch.zeros_like(h[s]) for s in self.span} | {
+            s: contrast_gradients(readout, h[s], targets, self.own)
+            for s, readout in self.readouts.items()
+        }
+        found = {self.before: Coordinates(related=True, scale=1.0)}
+        for s in self.span[1:]:
+            both, slopes = (torch.stack([x[self.before], x[s]]) for x in (h, gradients))
+            centred = (both - both.mean(1, keepdim=True)).flatten(1, 2)
+            found[s] = compare_coordinates(centred, slopes.flatten(1, 2))
+            # Later layers that are frozen undo a scale exactly, or not at all.
+            if not self.reads_alike(s, found[s].scale) and self.reads_alike(s, 1.0):
+                found[s] = Coordinates(related=True, scale=1.0)
+        return found
+
+    @torch.no_grad()
+    def reads_alike(self, checkpoint: int, scale: float) -> bool:
+        """Whether, for the task's own classes, a checkpoint's readout is that of `before`, given
+        activations that are `scale` times as large."""
+        if not self.readouts:
+            return False
+        h = self._sample[1][self.before]
+        old, new = self.readouts[self.before](h), self.readouts[checkpoint](scale * h)
+        return agree(new[:, self.own], old[:, self.own])
+
+
+def is_right(
+    logits: Float[Tensor, "image output"],
+    targets: Int[Tensor, " image"],
+    choices: Int[Tensor, " choice"],
+) -> Float[Tensor, " image"]:
+    """1 for each image whose largest logit among `choices` is its target's, and 0 for the rest."""
+    return (choices[logits[:, choices].argmax(1)] == targets).float()
+
+
+def pairs(context: Context) -> list[Pair]:
+    """Every pair that the study asks about. Those of one site share its `Site`."""
+    sites = studied_sites(context)
+    return [Pair(site, *ends) for ends in context.manifest.pairs for site in sites]

@@ -1,0 +1,123 @@
+"""One site's activations, across all checkpoints and tasks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from cl_interp.data.sampling import shuffled
+from cl_interp.keys import key_of
+from cl_interp.store.context import Context
+from cl_interp.store.manifest import SiteInfo
+from cl_interp.study.layout import SPLITS, Split
+
+OUTLYING = 5.0
+"""An image is an outlier if it lies this many times as far out as nine in ten of its split do."""
+
+Selection = dict[int, Tensor]
+"""For each of some tasks, ascending positions of images in one of its splits."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the store holds of some images at one checkpoint."""
+
+    values: Float[Tensor, "image stored width"]
+    positions: Int[Tensor, "image stored"]
+    """Where in the image each value is from; 0 for a mean over the positions."""
+
+
+class Site:
+    """Reads a site from the store or, for positions that the store lacks, from the models."""
+
+    def __init__(self, context: Context, name: str) -> None:
+        self.context, self.name = context, name
+        self.info: SiteInfo = context.manifest.sites[name]
+        self._inliers: dict[tuple[int, Split], Tensor] = {}
+
+    @property
+    def checkpoints(self) -> range:
+        """The checkpoints that have learned a task."""
+        return self.context.layout.tasks
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with the site's stored activations, and with the seed that samples them."""
+        shards = [
+            self.context.stored(task, split, self.name, checkpoint)
+            for task in self.context.layout.tasks
+            for split in SPLITS
+            for checkpoint in self.checkpoints
+        ]
+        return key_of(shards, self.context.seed)
+
+    @cached_property
+    def stored_count(self) -> int:
+        """How many positions of each image the store holds."""
+        return next(self.context.batches(0, 0, "test", self.name)).shape[1]
+
+    def inliers(self, task: int, split: Split) -> Int[Tensor, " image"]:
+        """The images that are outliers at no checkpoint. Nothing is fitted to the others."""
+        if (task, split) not in self._inliers:
+            far = torch.stack([self._outliers(s, task, split) for s in self.checkpoints]).any(0)
+            self._inliers[task, split] = (~far).nonzero()[:, 0]
+        return self._inliers[task, split]
+
+    def _outliers(self, checkpoint: int, task: int, split: Split) -> Tensor:
+        centre, parts = None, []
+        for h in self.context.batches(checkpoint, task, split, self.name):
+            centre = h[:128].flatten(0, 1).median(0).values if centre is None else centre
+            # A few huge tokens are usual in a transformer, and do not make an image an outlier.
+            parts.append((h - centre).norm(dim=2).median(1).values)
+        distances = torch.cat(parts)
+        usual = distances.quantile(0.9, interpolation="lower")
+        return (distances > OUTLYING * usual) & (usual > 0)
+
+    def choose(self, task: int, split: Split, count: int) -> Int[Tensor, " image"]:
+        """A seeded choice of at most `count` inliers, ascending."""
+        images = self.inliers(task, split)
+        return images[shuffled(len(images), self.context.seed)[:count]].sort().values
+
+    def select(self, tasks: Sequence[int], split: Split, rows: int) -> Selection:
+        """A choice of images, evenly from the tasks, whose stored rows are at most `rows`."""
+        each = max(rows // (self.stored_count * len(tasks)), 2)
+        return {task: self.choose(task, split, each) for task in tasks}
+
+    def stored(self, checkpoint: int, split: Split, images: Selection) -> Stored:
+        """The stored positions of some images."""
+        context = self.context
+
+        def gathered(name: str) -> list[Tensor]:
+            keys = {task: context.stored(task, split, self.name, checkpoint) for task in images}
+            return [x for task in images for x in context.parts(keys[task], name, images[task])]
+
+        values = torch.cat(gathered("values")).to(context.device)
+        places = gathered("positions") if self.info.positions > 1 else []
+        positions = torch.cat(places) if places else torch.zeros(values.shape[:2])
+        return Stored(values, positions.to(context.device, torch.long))
+
+    def whole(
+        self, task: int, split: Split, images: Int[Tensor, " image"], checkpoints: Sequence[int]
+    ) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
+        """Batches of a task's images, with each checkpoint's activations at every position."""
+        context = self.context
+        if self.info.positions == 1:
+            size = max(2**24 // (len(checkpoints) * self.info.width), 1)
+            for rows in images.split(min(size, 4096)):
+                yield rows, {s: self.stored(s, split, {task: rows}).values for s in checkpoints}
+            return
+        networks = {s: context.network(s) for s in checkpoints}
+        for rows in images.split(networks[checkpoints[-1]].batch_size):
+            inputs = context.inputs(task, split, rows.tolist())
+            with torch.no_grad():
+                whole = {s: net.upto(self.name)(inputs).float() for s, net in networks.items()}
+            yield rows, whole
+
+
+def studied_sites(context: Context) -> list[Site]:
+    """The sites that get dictionaries and accounts: none if no checkpoints are compared."""
+    manifest = context.manifest
+    return [Site(context, name) for name in manifest.studied] if manifest.pairs else []
