@@ -1,1 +1,1 @@
-"""Controls for the account and the features: planted effects to find, and noise to find nothing in."""
+"""Controls for the account and the features: planted effects, and noise with nothing in it."""

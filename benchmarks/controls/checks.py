@@ -15,8 +15,12 @@ from cl_interp.accounts.account import account_of
 from cl_interp.accounts.pair import pairs
 from cl_interp.features.account import Account
 from cl_interp.features.stability import STABLE, match
+from crosscoders import Crosscoder
 
 Figures = dict[str, Any]
+RESCALE = 0.05
+USED = 0.01
+"""A feature is matched between runs only if it fires on this share of the old task's images."""
 
 
 class Controls:
@@ -67,10 +71,14 @@ class Controls:
         """For each erased fine class, the best F1 among the five most blamed features."""
         result = self.run("erased", erased)
         detectors = concepts.features(result, most_blamed(result, 5).feature.tolist())
-        scores = concepts.best_f1(
-            detectors, *(erased.of_task(x, 0) for x in (erased.train, erased.test))
-        )
-        return {f"erased class {n + 1}, F1": scores[label] for n, label in enumerate(classes)}
+        splits = [erased.of_task(x, 0) for x in (erased.train, erased.test)]
+        ours = concepts.best_f1(detectors, *splits)
+        probe = concepts.best_f1(concepts.supervised_probe(erased, 0), *splits)
+        return {
+            f"erased class {number + 1}, F1{whose}": scores[label]
+            for whose, scores in {"": ours, " of a supervised probe": probe}.items()
+            for number, label in enumerate(classes)
+        }
 
     def noise(self) -> Figures:
         """Data with no features, and a checkpoint with no information."""
@@ -101,14 +109,28 @@ class Controls:
         }
 
     def invariance(self) -> Figures:
-        """Another unit for the later layer, and one outlying training image."""
+        """Another unit for the later layer, and one outlying training image.
+
+        Rounding sends a fit down another path, as another seed does. So the rescaled layer is
+        measured with the same features, and also with a new dictionary, beside another seed's.
+        """
         ends = plantings.ends(self.recording)
-        smaller = plantings.mapped(self.recording, 0.05 * torch.eye(ends.weights.shape[2]))
-        plain, rescaled = self.run("ends", ends), self.run("rescaled", smaller)
-        outlier = self.run("outlier", plantings.with_outlier(ends))
+        smaller = plantings.mapped(self.recording, RESCALE * torch.eye(ends.weights.shape[2]))
+        plain, outlier = self.run("ends", ends), self.run("outlier", plantings.with_outlier(ends))
+        coder, units = plain.dictionary(0).coder, torch.tensor([[1.0], [RESCALE]])
+        same = Crosscoder(
+            coder.encoder / units, coder.bias, coder.directions * units, coder.offset * units
+        )
+        same.save_pretrained(path := self.folder / "rescaled dictionary")
+        others = {
+            "rescaled layer, same features": self.run("same", smaller, dictionary={"path": path}),
+            "rescaled layer, new dictionary": self.run("rescaled", smaller),
+            "outlying image, new dictionary": outlier,
+            "another seed": self.run("reseeded", ends, seed=1),
+        }
         causes = [pd.Series(run.summary["accounts"][0]["causes"]) for run in (plain, outlier)]
         return {
-            "rescaled layer: share of fates changed": _fates_changed(plain, rescaled),
+            **{f"{name}: fates changed": _fates_changed(plain, x) for name, x in others.items()},
             "outlying image: points that a cause moves": 100 * (causes[0] - causes[1]).abs().max(),
         }
 
@@ -143,8 +165,10 @@ def _restored(result: cl_interp.Result) -> pd.Series:
 
 
 def _fates_changed(first: cl_interp.Result, second: cl_interp.Result) -> float:
-    """The share of the first run's features that the second lacks, or gives another fate."""
+    """The share of the first run's stable features whose match in the second has another fate."""
     ours, theirs = (
         x.features.query("checkpoint == after").set_index("feature") for x in (first, second)
     )
-    return float((ours.fate != theirs.fate.reindex(ours.index)).mean())
+    ours = ours[(ours.stability > STABLE) & (ours.frequency > USED)]
+    partners = match(first.latents(0)[:, ours.index.tolist()], second.latents(0)).partner
+    return float((ours.fate.to_numpy() != theirs.fate[partners.tolist()].to_numpy()).mean())

@@ -26,7 +26,8 @@ def write(path: Path, tensors: dict[str, Tensor], settings: dict[str, Any]) -> N
     header = {HEADER_KEY: json.dumps({"format": FORMAT, **settings})}
     with TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
         draft = Path(scratch) / path.name
-        save_file({name: t.contiguous() for name, t in tensors.items()}, draft, header)
+        # Copies, because safetensors refuses tied weights.
+        save_file({name: t.contiguous().clone() for name, t in tensors.items()}, draft, header)
         draft.replace(path)
 
 

@@ -71,7 +71,8 @@ def test_blamed_features_recur_on_other_images(controls):
 
 
 def test_erased_classes_are_the_most_blamed(controls):
-    assert min(controls.erasure(AFTER_ERASURE, ERASED).values()) >= 0.6
+    figures = controls.erasure(AFTER_ERASURE, ERASED)
+    assert min(figures[f"erased class {n}, F1"] for n in (1, 2, 3)) >= 0.6
 
 
 def test_noise_has_no_features_and_cannot_be_restored(controls):
@@ -86,8 +87,9 @@ def test_planted_causes_are_found_and_an_undone_map_changes_nothing(controls):
 
 
 def test_units_and_an_outlier_change_nothing(controls):
-    fates, points = controls.invariance().values()
-    assert fates == 0 and points < 0.5
+    same, refitted, outlier, reseeded, points = controls.invariance().values()
+    assert same == 0 and points < 0.5
+    assert max(refitted, outlier) <= reseeded + 0.15
 
 
 def test_fading_and_turning_are_told_apart(controls):

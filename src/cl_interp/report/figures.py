@@ -145,7 +145,7 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
 
 
 def restoration_curves(table: pd.DataFrame, x: str, goal: float) -> go.Figure:
-    """Accuracy within the task against the number of features edited, for blame and its controls."""
+    """Accuracy within the task by the number of features edited, for blame and its controls."""
     styles = {
         "blame": ("most blamed", BLUE),
         "variance": ("most variance", ORANGE),

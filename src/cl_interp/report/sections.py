@@ -120,10 +120,10 @@ def _quality(context: Context) -> Section:
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
         "Each site has one dictionary, here measured on each old task's test images. A stable "
-        f"feature recurs, at a correlation over {STABLE}, in dictionaries of two disjoint halves of "
-        "the training images. Covered is what the earlier checkpoint loses when its features alone "
-        "change. Spliced is the change in a checkpoint's accuracy when the reconstruction replaces "
-        "its activations."
+        f"feature recurs, at a correlation over {STABLE}, in dictionaries of two disjoint halves "
+        "of the training images. Covered is what the earlier checkpoint loses when its features "
+        "alone change. Spliced is the change in a checkpoint's accuracy when the reconstruction "
+        "replaces its activations."
     )
     formats = dict.fromkeys(shown.columns[5:], "z.1f")
     formats |= {"unexplained variance": ".0%", "stable": ".0f"}

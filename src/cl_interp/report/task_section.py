@@ -97,7 +97,7 @@ def _coverage(own: Tables) -> str:
     if account.lost_low <= 0 or math.isnan(account.covered):
         return ""
     if within < 0.01:
-        return "Next to nothing is lost among the task's own classes, so the features cover none of it."
+        return "Next to nothing is lost among the task's own classes, for the features to cover."
     return (
         f"Among the task's own classes {sentences.points(within)} points are lost. Giving the "
         "earlier checkpoint the later directions of all the features, and changing nothing else, "
@@ -114,8 +114,8 @@ def _restoration(own: Tables) -> list[Block | str]:
         f"Giving the {scores.name} most blamed features their old directions back, from the later "
         "checkpoint alone, takes its accuracy among the task's own classes from "
         f"{account.task_accuracy_after:.0%} to {scores['blame']:.0%}. Those of most variance reach "
-        f"{scores['variance']:.0%}, random ones {scores['random']:.0%}, and the same features given "
-        f"to the wrong images {scores['shuffled']:.0%}."
+        f"{scores['variance']:.0%}, random ones {scores['random']:.0%}, and the same features "
+        f"given to the wrong images {scores['shuffled']:.0%}."
     )
     if scores["blame"] < scores.drop("blame").max() - 0.01:
         said += " So blame does worse than a control here."
@@ -195,7 +195,8 @@ def _table(features: pd.DataFrame) -> Table:
     formats["readout angle change (°)"] = "+z.0f"
     caption = (
         f"Features at checkpoint {new.after.iloc[0]}; ratios are to checkpoint "
-        f"{new.before.iloc[0]}. Trust those with a stability over {STABLE}. Click a heading to sort."
+        f"{new.before.iloc[0]}. Trust those with a stability over {STABLE}. "
+        "Click a heading to sort."
     )
     if len(table) < len(new):
         caption += f" These are {len(table)} of {len(new)}; features.parquet has all."

@@ -19,7 +19,8 @@ FEWEST_FIRINGS = 5
 NEGLIGIBLE = 0.02
 """The share of the mean latent's explained variance below which a latent explains nothing."""
 GAUSSIAN = 30.0
-"""The Jarque-Bera statistic below which a latent's input may be Gaussian."""
+"""The Jarque-Bera statistic below which a latent's input may be Gaussian. Each axis adds one,
+since fits that search more axes find more skew by chance."""
 
 
 def distil(
@@ -48,7 +49,7 @@ def distil(
         decay.step()
 
     pre = torch.addmm(bias, sample, weight)
-    kept = _distinct(pre)
+    kept = _distinct(pre, axes=rows.shape[1])
     kept &= _explains_something(pre.relu_() * kept, sample * spread)
     return (weight.T / spread)[kept], bias[kept]
 
@@ -65,11 +66,11 @@ def _first_weights(
     return weight * gain, bias * gain
 
 
-def _distinct(pre: Float[Tensor, "row feature"]) -> Bool[Tensor, " feature"]:
+def _distinct(pre: Float[Tensor, "row feature"], axes: int) -> Bool[Tensor, " feature"]:
     """Gaussian data has no features, but fits still agree on the tails of its longest axes."""
     standard = (pre - pre.mean(0)) / pre.std(0, correction=0)
     skewness, kurtosis = standard.pow(3).mean(0), standard.pow(4).mean(0) - 3
-    structured = len(pre) * (skewness**2 / 6 + kurtosis**2 / 24) > GAUSSIAN
+    structured = len(pre) * (skewness**2 / 6 + kurtosis**2 / 24) > GAUSSIAN + axes
     kept = structured & ((pre > 0).sum(0) >= FEWEST_FIRINGS)
     latents = pre.relu() * kept
     return kept & ~(correlations(latents, latents).tril(-1) >= DUPLICATE).any(1)

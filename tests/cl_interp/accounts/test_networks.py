@@ -25,7 +25,7 @@ def test_an_inner_site_has_features_and_the_networks_own_loss(build, site, token
     study = replace(pictures.trained(build), sites=[site], tokens=tokens, pairs=[[0, 2]])
     result = cl_interp.run(study, tmp_path)
     inputs, labels = study.tasks[0].test.tensors
-    first, last = (study.checkpoint(s).load(None).model.eval()(inputs) for s in (0, 2))
+    first, last = (study.checkpoints[s].eval()(inputs) for s in (0, 2))
     right = [
         (x.argmax(1) == labels).double().mean() for x in (first[:, :2], last[:, :2], last[:, :6])
     ]

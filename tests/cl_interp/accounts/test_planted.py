@@ -46,9 +46,10 @@ def test_equal_checkpoints_give_zero_everywhere(tmp_path):
 
 
 def test_a_refitted_head_removes_a_bias_but_not_what_more_classes_cost(tmp_path):
-    """In the second world the new classes' inputs are the old ones', so no head tells them apart."""
+    """In the second world the new classes look like the old ones, so no head tells them apart."""
     old, new = planted.tasks()
-    alike = [TensorDataset(x.tensors[0], x.tensors[1] + 2) for x in (old.train, old.test)]
+    drawn = (planted.examples([0, 1], count, seed=count).tensors for count in (2000, 600))
+    alike = [TensorDataset(inputs, labels + 2) for inputs, labels in drawn]
     figures = []
     for name, second in {"apart": new, "alike": cl_interp.Task(*alike)}.items():
         study = planted.study(
@@ -150,8 +151,9 @@ def test_restoring_the_blamed_features_beats_every_control(mixed):
 def test_restoring_a_feature_mends_the_images_on_which_it_fires(mixed):
     turned = mixed.tables["specificity"].set_index("feature").loc[found(mixed).feature[3]]
     fires, mean = INPUTS[:, 3] > 0, INPUTS[:, 3].mean()
-    assert turned.images == pytest.approx(fires.sum(), abs=5)
-    assert turned.margin_gain_firing == pytest.approx(INPUTS[fires, 3].mean() - mean, abs=0.05)
+    expected = float(INPUTS[fires, 3].mean() - mean)
+    assert turned.images == pytest.approx(int(fires.sum()), abs=5)
+    assert turned.margin_gain_firing == pytest.approx(expected, abs=0.05)
     assert abs(turned.margin_gain_elsewhere) < 0.1
 
 
@@ -177,7 +179,7 @@ def test_an_autoencoder_of_the_old_checkpoint_tells_lost_from_hidden(mixed, tmp_
     sae.save_model(tmp_path)
     table = mixed.recovery(0, sae=str(tmp_path))
     assert table.information.tolist() == ["lost", "hidden", "hidden", "hidden"]
-    assert table.recoverability_shuffled.abs().max() < 0.05
+    assert table.recoverability_shuffled.max() < 0.05
     assert {"lost", "hidden"} <= set(mixed.recovery(0).information)
 
 

@@ -81,7 +81,7 @@ def test_ridge_predicts_as_well_as_scikit_learns(rows, width):
     theirs = RidgeCV(np.logspace(-3, 3, 13)).fit(x[:rows], y[:rows]).predict(x[rows:])
     error = (fitted.predict(x[rows:]) - y[rows:]).square().sum(1).mean().item()
     assert error == pytest.approx(np.square(theirs - y[rows:].numpy()).sum(1).mean(), rel=0.03)
-    assert fitted.error == pytest.approx(error, rel=0.2)
+    assert fitted.error == pytest.approx(error, rel=2.5 / rows**0.5)
 
 
 def test_with_few_rows_a_small_change_is_predicted_as_small():

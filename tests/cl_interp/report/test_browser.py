@@ -63,7 +63,7 @@ def test_the_report_draws_sorts_and_stays_offline(result):
         assert page.locator(".finding").first.inner_text().startswith("Task ")
         assert NAMES[0] in page.locator("main").inner_text()
 
-        table = page.locator("table", has_text="hull ratio").first
+        table = page.locator("table", has_text="strength ratio").first
         column = [text.strip() for text in table.locator("th").all_inner_texts()].index("strength")
         for descending in (False, True):
             table.locator("th").nth(column).click()
