@@ -1,6 +1,7 @@
 """Fitting each site's dictionary, and keeping it in the store."""
 
 from pathlib import Path
+from typing import Any
 
 import crosscoders
 from cl_interp.data.sampling import shuffled
@@ -56,7 +57,7 @@ def load_dictionary(site: Site) -> Dictionary:
     if context.manifest.dictionary.path:
         encoder = _brought(site)
     else:
-        weights = context.shards.read(_coder_key(site)).tensors
+        weights: dict[str, Any] = context.shards.read(_coder_key(site)).tensors
         coder = Crosscoder.from_tensors(**weights).to(context.device) if weights else None
         encoder = Encoder(coder, tuple(site.checkpoints))
     return Dictionary.from_shard(context.shards.read(dictionary_key(site)), encoder, context.device)

@@ -71,7 +71,8 @@ def principal_projection(
 
 def _sample(batches: Sequence[Tensor], random: torch.Generator) -> tuple[int, Tensor]:
     """The number of rows, and some rows from every batch, all of which are checked."""
-    count, parts = 0, []
+    count = 0
+    parts: list[Tensor] = []
     for batch in batches:
         batch = checked(batch, parts[0].shape[1:] if parts else None)
         count += len(batch)
