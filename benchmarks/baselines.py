@@ -20,13 +20,13 @@ from torchvision.transforms import v2
 
 from cl_interp import Context
 from cl_interp.analyses.probes import fit_probe
-from cl_interp.dictionaries.fitting import ROWS
+from cl_interp.dictionaries.stage import ROWS
 from cl_interp.store.site import studied_sites
 from crosscoders.pooling import FITS, K
 
 MEAN, STD = [0.5] * 3, [0.25] * 3
-EVALUATIONS = 8 + 2 * 8 * 13 + 10
-"""An account's mixtures, its restorations and damages, and the features restored singly."""
+COALITIONS, INTERVENTIONS = 8, 2 * 8 * 13 + 10
+"""The evaluations of an account, and those that restore and damage its features."""
 
 
 @torch.no_grad()
@@ -54,7 +54,8 @@ def forward_passes(context: Context, data: str) -> dict[str, float]:
     return {
         "record: a DataLoader loop": per_image(loader) * passes,
         "record: forward passes alone": bare * passes,
-        "accounts: patched forward passes": bare * tested * EVALUATIONS,
+        "accounts: patched forward passes": bare * tested * COALITIONS,
+        "features: patched forward passes": bare * tested * INTERVENTIONS,
     }
 
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tomllib
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import baselines
@@ -24,11 +24,15 @@ from stopwatch import Timed, timed
 from torch import nn
 
 import cl_interp
-from cl_interp.accounts.measuring import measure
-from cl_interp.analyses.registry import resolve
-from cl_interp.analyses.running import run_analyses
-from cl_interp.dictionaries.fitting import crosscode
+from cl_interp.accounts.pair import pairs_at
+from cl_interp.accounts.stage import measure_accounts
+from cl_interp.analyses.registry import IMAGES, built_in
+from cl_interp.analyses.stage import run_analysis
+from cl_interp.attribution.stage import measure_features
+from cl_interp.dictionaries.stage import fit_dictionaries
 from cl_interp.plugins import load_object
+from cl_interp.result_files.tables import main_tables
+from cl_interp.store.site import studied_sites
 from cl_interp.training import Schedule, train
 
 EXAMPLE = Path(__file__).parents[1] / "examples/split_cifar/nets.py"
@@ -95,17 +99,21 @@ def from_python(file: Path, out: Path, data: str) -> pd.DataFrame:
     study.checkpoint(0).load(lambda _: 0.0)  # imports the model's libraries, as a baseline has
     rows = {"record": timed(cl_interp.record, study, out)}
     context = rows["record"].result
-    rows["crosscode"] = timed(crosscode, context, team)
-    rows["accounts"] = timed(measure, context, team)
-    context.findings["features"] = rows["accounts"].result
-    for analysis in resolve(ANALYSES):
-        rows[analysis.name] = timed(run_analyses, context, [analysis])
-    rows["report"] = timed(cl_interp.Result(context, resolve(ANALYSES)).html)
+    sites = studied_sites(context, context.loaded)
+    rows["accounts"] = accounts = timed(measure_accounts, pairs_at(sites), team)
+    rows["crosscode"] = fitted = timed(fit_dictionaries, sites, study.dictionary_settings, team)
+    rows["features"] = features = timed(measure_features, pairs_at(sites), fitted.result, team)
+    findings = {"features": cl_interp.Findings(vars(main_tables(accounts.result, features.result)))}
+    for name in (*ANALYSES, IMAGES):
+        rows[name] = timed(run_analysis, built_in(name), replace(context, findings=findings))
+        findings[name] = rows[name].result
+    cl_interp.run(replace(study, analyses=ANALYSES), out)
+    rows["report"] = timed(cl_interp.Result.load(out).html)
     usual = (
         baselines.forward_passes(context, data)
         | baselines.dictionaries(context)
         | baselines.heads(context)
-        | baselines.derivatives(context, len(context.findings["ftle"].tables["images"]))
+        | baselines.derivatives(context, len(findings["ftle"].tables["images"]))
     )
     return pd.concat([_table(rows), pd.DataFrame({"seconds": usual})])
 

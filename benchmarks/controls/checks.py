@@ -12,9 +12,10 @@ import cl_interp
 from benchmarks.controls import concepts, plantings
 from benchmarks.controls.recording import Recording
 from cl_interp.accounts.account import account_of
-from cl_interp.accounts.pair import pairs
+from cl_interp.accounts.pair import pairs_at
 from cl_interp.features.account import Account
 from cl_interp.features.stability import STABLE, match
+from cl_interp.store.site import studied_sites
 from crosscoders import Crosscoder
 
 Figures = dict[str, Any]
@@ -153,7 +154,9 @@ def most_blamed(result: cl_interp.Result, count: int = 10) -> pd.DataFrame:
 
 def _account(recording: Recording) -> Account:
     with tempfile.TemporaryDirectory() as folder:
-        return account_of(pairs(cl_interp.record(recording.study(), folder))[0])[0]
+        return account_of(pairs_at(studied_sites(cl_interp.record(recording.study(), folder)))[0])[
+            0
+        ]
 
 
 def _restored(result: cl_interp.Result) -> pd.Series:

@@ -1,6 +1,6 @@
 """The report on one of the controls' networks, run whole on its images, as a user would run it.
 
-    python -m benchmarks.controls.report --out out/controls [--network dinov2] [--data FOLDER]
+python -m benchmarks.controls.report --out out/controls [--network dinov2] [--data FOLDER]
 """
 
 from pathlib import Path

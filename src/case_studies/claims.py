@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
-from scipy.stats import t
+
+from cl_interp.features.intervals import half_width
 
 LEAST_SEEDS = 3
 RULE = (
@@ -29,7 +30,7 @@ class Interval:
     def of(cls, values: pd.Series) -> "Interval":
         """From one value for each seed; undefined values are left out."""
         values = values[values.abs() < math.inf]
-        mean, half = float(values.mean()), float(t.ppf(0.975, len(values) - 1) * values.sem())
+        mean, half = float(values.mean()), half_width(values)
         return cls(mean, mean - half, mean + half, len(values))
 
     def __str__(self) -> str:

@@ -12,7 +12,8 @@ from case_studies.claims import RULE, Claim, Interval, claims_table
 from case_studies.sweep import Experiment, Results, collect, run_jobs
 from cl_interp import Team
 from cl_interp.errors import require_one_of
-from cl_interp.report.page import Section, Table, notebook_frame, page, strict_json
+from cl_interp.report.page import Section, Table, notebook_frame, page
+from cl_interp.report.publishing import PAGE_FILES, publish_page
 from cl_interp.store.folder import Folder
 
 FORMAT = 1
@@ -53,7 +54,7 @@ class CaseStudy:
         """Do the jobs that are not yet done, and report. Under `torchrun` the processes share the
         jobs, and all but the first return None."""
         seeds, team = _seeds(scale, seeds), Team.launched()
-        Folder(out).require_free(["report.html", "summary.json"])
+        Folder(out).require_free(PAGE_FILES)
         run_jobs(self.experiments(scale), seeds, Path(out), data)
         team.wait()
         return self.report(out, scale, seeds) if team.leads else None
@@ -81,8 +82,7 @@ class CaseStudy:
         }
         html, folder = page(self.title, sections), Folder(out)
         tables = {f"tables/{name}.csv": x.to_csv(index=False) for name, x in results.tables.items()}
-        with folder.locked():
-            folder.publish({"report.html": html, "summary.json": strict_json(summary), **tables})
+        publish_page(folder, html, summary, tables)
         return Outcome(results, table, sections, html)
 
 

@@ -1,7 +1,6 @@
 """Running each experiment on each seed, and keeping every job's small result in a file."""
 
 import copy
-import inspect
 import json
 import math
 import re
@@ -22,13 +21,13 @@ from filelock import FileLock, Timeout
 
 from case_studies.data import Data, Images, load
 from cl_interp import InputError
+from cl_interp.analyses.registry import BUILT_IN
 from cl_interp.devices import default_device
-from cl_interp.keys import key_of
+from cl_interp.keys import code_key, key_of, settings_key
 from cl_interp.store.folder import Folder
-from cl_interp.training import Method
-from cl_interp.training.loop import described
 
 Tables = dict[str, pd.DataFrame]
+_ANALYSES = [f"analyses.{name}" for name in BUILT_IN]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +70,7 @@ def run_jobs(experiments: Sequence[Experiment], seeds: int, out: Path, source: s
     printed, and the others go on.
     """
     folder, first = Folder(out), experiments[0].data.source
+    toolkit = [code_key(f"cl_interp.{part}") for part in ("pipeline", "training", *_ANALYSES)]
     (locks := folder.path / ".cl-interp" / "jobs").mkdir(parents=True, exist_ok=True)
     # Locks are kept to the end, so that no other process repeats a job that has failed.
     with ExitStack() as held:
@@ -82,7 +82,7 @@ def run_jobs(experiments: Sequence[Experiment], seeds: int, out: Path, source: s
             data = experiment.data
             data = replace(data, source=source) if source and data.source == first else data
             images = load(data)
-            key = key_of(_settings(experiment), _code(experiment), images.key)
+            key = key_of(experiment, toolkit, images.key)
             if _read(folder.path / name).get("key") == key:
                 continue
             folder.require_free([name])
@@ -104,7 +104,7 @@ def collect(experiments: Sequence[Experiment], seeds: int, out: Path) -> Results
     jobs, missing = [], []
     for experiment, seed, name in _jobs(experiments, seeds):
         result = _read(out / name)
-        if result.get("settings") != _settings(experiment):
+        if result.get("settings") != settings_key(experiment):
             missing.append((experiment.name, seed))
             continue
         job = {"experiment": experiment.name, "seed": seed}
@@ -124,7 +124,7 @@ def _jobs(experiments: Sequence[Experiment], seeds: int) -> list[tuple[Experimen
     if len({x.name for x in experiments}) < len(experiments):
         raise InputError("Two experiments have the same name. Rename one.")
     stems = [
-        f"{re.sub(r'[^a-z0-9]+', '-', x.name.lower())}-{_settings(x)[:8]}" for x in experiments
+        f"{re.sub(r'[^a-z0-9]+', '-', x.name.lower())}-{settings_key(x)[:8]}" for x in experiments
     ]
     return [
         (experiment, seed, f"jobs/{stem}-{seed}.json")
@@ -140,7 +140,7 @@ def _run(experiment: Experiment, images: Images, seed: int) -> dict[str, Any]:
         tables = copy.deepcopy(experiment).run(images, seed, Path(scratch))
     threads = f"CPU, {torch.get_num_threads()} thread(s)"
     return {
-        "settings": _settings(experiment),
+        "settings": settings_key(experiment),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else threads,
         "seconds": time.perf_counter() - start,
         "tables": {name: json.loads(x.to_json(orient="records")) for name, x in tables.items()},
@@ -151,18 +151,3 @@ def _read(path: Path) -> dict[str, Any]:
     with suppress(FileNotFoundError, ValueError):
         return dict(json.loads(path.read_text("utf-8")))
     return {}
-
-
-def _settings(experiment: Experiment) -> str:
-    return key_of(described(experiment))
-
-
-def _code(experiment: Experiment) -> list[str]:
-    """The source of the experiment's class and its method's, where Python can find it."""
-    parts = [experiment, *(x for x in vars(experiment).values() if isinstance(x, Method))]
-    sources = []
-    for part in parts:
-        for _, function in inspect.getmembers(type(part), inspect.isfunction):
-            with suppress(OSError):
-                sources.append(inspect.getsource(function))
-    return sources

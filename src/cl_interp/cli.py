@@ -45,8 +45,9 @@ def exits_cleanly() -> Iterator[None]:
     try:
         yield
     except (InputError, OSError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        advice = " The disk is full. Make room and run the command again; it resumes." * full
+        advice = ""
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = " The disk is full. Make room and run the command again; it resumes."
         print(f"error: {error}{advice}", file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
@@ -70,7 +71,7 @@ def _add_stage(name: str) -> None:
 
             last: Any = "report" if name == "run" else name
             result = run_until(last, study, out, team := Team.launched())
-            if last == "report" and team.leads:
+            if result and last == "report" and team.leads:
                 _announce(result, out)
 
 

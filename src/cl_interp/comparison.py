@@ -1,6 +1,5 @@
 """Several finished runs side by side: which cause does a method remove?"""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -10,18 +9,19 @@ from statistics import fmean
 from typing import Any
 
 import pandas as pd
-from scipy.stats import t as student
 
 from cl_interp.errors import InputError
 from cl_interp.features.account import PARTS
+from cl_interp.features.intervals import half_width
 from cl_interp.report.figures import stacked_causes
-from cl_interp.report.page import Block, Figure, Section, Table, page, strict_json
-from cl_interp.report.sentences import points
-from cl_interp.report.summary import FORMAT
+from cl_interp.report.page import Block, Figure, Section, Table, page
+from cl_interp.report.publishing import publish_page
+from cl_interp.report.units import POINTS, amount, factor
+from cl_interp.result_files.description import Units
+from cl_interp.result_files.summary import FORMAT, read_summary
 from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST
 
-_KEYS = ("format", "scenario", "tasks", "accuracy", "accounts")
 _SEED = re.compile(r"[-_./ ]*seed[-_= ]?\d+", re.IGNORECASE)
 
 
@@ -44,7 +44,8 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     folders = list(dict.fromkeys(Path(run).resolve() for run in runs))
     if len(folders) < 2:
         raise InputError("A comparison needs the folders of two or more different runs.")
-    summaries = [_read(folder) for folder in folders]
+    summaries = [read_summary(folder) for folder in folders]
+    units = _shared_units(summaries)
     sites = [[account["site"] for account in summary["accounts"]] for summary in summaries]
     shared = [site for site in sites[0] if all(site in others for others in sites)]
     if not shared:
@@ -61,20 +62,24 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     )
     methods = pd.Index([_SEED.sub("", name).strip("/_-") or "all" for name in names], name="method")
     table = each.groupby(methods, sort=False).apply(_pooled, quantities)
-    finding, *others = [_verdict(table, x, causes) for x in table.index[1:]] or [_alone(table)]
+    verdicts = [_verdict(table, method, causes, units) for method in table.index[1:]]
+    finding, *others = verdicts or [_alone(table, units)]
+    shown = (100 * each[["first accuracy", "final accuracy"]]).join(
+        factor(units) * each[quantities]
+    )
     blocks: list[Block | str] = [
         *others,
         *_mismatches(names, summaries),
         Figure(
-            stacked_causes(table, "method", causes),
-            f"Accuracy lost at the site {site}, by cause, averaged over old tasks: a method "
-            "removes the colours that shrink.",
+            stacked_causes(table, "method", causes, units=units),
+            f"{units.name.capitalize()} lost at the site {site}, by cause, averaged over old "
+            "tasks: a method removes the colours that shrink.",
         ),
         Table(
-            (100 * each[["first accuracy", "final accuracy", *quantities]]).reset_index(),
-            "Each run, in points. First accuracy is on each task as it was learned: a method that "
-            "learns less has less to lose.",
-            dict.fromkeys(each.columns, ".1f"),
+            shown.reset_index(),
+            f"Each run, with losses in {units.unit}. First accuracy is on each task as it was "
+            "learned: a method that learns less has less to lose.",
+            dict.fromkeys(each.columns, ".1f" if units.unit == POINTS.unit else ".3f"),
         ),
     ]
     comparison = Comparison(finding, table.reset_index(), Section("Finding", finding, blocks))
@@ -83,16 +88,14 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     return comparison
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-        if summary["format"] > FORMAT:
-            raise InputError(f"{folder} is from a newer cl-interp. Upgrade to open it.")
-        return {name: summary[name] for name in _KEYS}
-    except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+def _shared_units(summaries: list[dict[str, Any]]) -> Units:
+    first, *others = dict.fromkeys(Units(**summary.get("metric", {})) for summary in summaries)
+    if others:
         raise InputError(
-            f"{folder} holds no finished run. Give the --out folder of `cl-interp run`."
-        ) from error
+            f"One run accounts for {first.name} and another for {others[0].name}. Give each the "
+            "same `metric`."
+        )
+    return first
 
 
 def _shared_causes(summaries: list[dict[str, Any]], site: str) -> list[str]:
@@ -122,12 +125,11 @@ def _pooled(seeds: pd.DataFrame, quantities: Sequence[str]) -> pd.Series:
     """Means over seeds. Noise is that of the test images, or of the seeds where that is larger."""
     pooled = seeds.mean()
     for name in quantities if len(seeds) > 1 else ():
-        over_seeds = student.ppf(0.975, len(seeds) - 1) * seeds[name].sem()
-        pooled[f"{name}_noise"] = max(pooled[f"{name}_noise"], over_seeds)
+        pooled[f"{name}_noise"] = max(pooled[f"{name}_noise"], half_width(seeds[name]))
     return pd.concat([pd.Series({"runs": len(seeds)}), pooled])
 
 
-def _verdict(table: pd.DataFrame, name: str, causes: Sequence[str]) -> str:
+def _verdict(table: pd.DataFrame, name: str, causes: Sequence[str], units: Units) -> str:
     base, run = table.iloc[0], table.loc[name]
     change = {x: run[x] - base[x] for x in causes}
     sure = [
@@ -136,7 +138,7 @@ def _verdict(table: pd.DataFrame, name: str, causes: Sequence[str]) -> str:
         if abs(change[x]) > (run[f"{x}_noise"] ** 2 + base[f"{x}_noise"] ** 2) ** 0.5
     ]
     moved = [
-        f"{'removes' if change[x] < 0 else 'adds'} {points(abs(change[x]))} of {x}"
+        f"{'removes' if change[x] < 0 else 'adds'} {amount(abs(change[x]), units)} of {x}"
         for x in sorted(sure, key=change.__getitem__)
     ]
     said = f"it {', '.join(moved)}" if moved else "no cause differs beyond the noise"
@@ -146,16 +148,16 @@ def _verdict(table: pd.DataFrame, name: str, causes: Sequence[str]) -> str:
             "such a folder up to date with `cl-interp run FOLDER --out FOLDER`"
         )
     return (
-        f"{name} loses {points(run.lost)} points a task, against {points(base.lost)} for "
-        f"{base.name}: {said}."
+        f"{name} loses {amount(run.lost, units)} {units.unit} a task, against "
+        f"{amount(base.lost, units)} for {base.name}: {said}."
     )
 
 
-def _alone(table: pd.DataFrame) -> str:
+def _alone(table: pd.DataFrame, units: Units) -> str:
     run = table.iloc[0]
     return (
-        f"These {run.runs:.0f} seeds lose {points(run.lost)} ± {points(run.lost_noise)} points a "
-        "task."
+        f"These {run.runs:.0f} seeds lose {amount(run.lost, units)} ± "
+        f"{amount(run.lost_noise, units)} {units.unit} a task."
     )
 
 
@@ -169,19 +171,15 @@ def _mismatches(names: list[str], summaries: list[dict[str, Any]]) -> list[str]:
         for name, x in zip(names, summaries, strict=True)
         if setting(x) != setting(summaries[0])
     ]
+    if not odd:
+        return []
     return [
         f"Not like for like: {', '.join(odd)} and {names[0]} differ in scenario, tasks or pairs."
-    ] * bool(odd)
+    ]
 
 
 def _write(comparison: Comparison, site: str, folder: Folder) -> None:
     if (folder.path / MANIFEST).exists():
         raise InputError(f"{folder.path} holds a run. Choose another folder for the comparison.")
     summary = {"format": FORMAT, "site": site, "methods": comparison.table.to_dict("records")}
-    with folder.locked():
-        folder.publish(
-            {
-                "summary.json": strict_json(summary),
-                "report.html": page("Runs compared", [comparison.section]),
-            }
-        )
+    publish_page(folder, page("Runs compared", [comparison.section]), summary)

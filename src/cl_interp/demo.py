@@ -16,8 +16,8 @@ from sklearn.model_selection import train_test_split
 from torch.utils.data import Subset, TensorDataset
 
 from cl_interp.pipeline import run
-from cl_interp.report.outputs import MAIN_FILES
 from cl_interp.result import Result
+from cl_interp.result_files.saved import MAIN_FILES
 from cl_interp.store.folder import Folder
 from cl_interp.study.study import Task
 from cl_interp.training import Replay, Schedule, train

@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -53,13 +54,16 @@ class Team:
         dist.all_gather_object(shares, results)
         return [shares[job % self.size][job // self.size] for job in range(sum(map(len, shares)))]
 
+    @contextmanager
     def leader_first(self) -> Iterator[None]:
-        """A loop whose body runs once in each process: in the others only after the leader, so
-        that they find what it has stored."""
-        for turn in (True, False):
-            if self.leads == turn:
-                yield
+        """A block that the other processes run only after the leader, so that they find what it
+        has stored."""
+        if not self.leads:
             self.wait()
+        yield
+        if self.leads:
+            self.wait()
+        self.wait()
 
     def wait(self) -> None:
         """Return when every process has come this far."""

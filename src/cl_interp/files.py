@@ -1,10 +1,12 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing files: whole or not at all, and as strict JSON."""
 
+import json
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 PARTIAL = ".cl-interp-partial"
 
@@ -25,6 +27,12 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def strict_json(value: Any) -> str:
+    """JSON with null for NaN and the infinities."""
+    loose = json.dumps(value, default=lambda array: array.tolist())
+    return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=1) + "\n"
 
 
 def write_file(path: Path, content: bytes | str) -> None:

@@ -38,7 +38,7 @@ def imported(reference: str, relative_to: Path) -> Iterator[Any]:
     else:
         folders = [relative_to]
     with _importing_from(folders):
-        with blaming(f"Importing {where}"):
+        with error_context(f"Importing {where}"):
             module = _run(file) if by_path else importlib.import_module(where)
         try:
             found = reduce(getattr, name.split("."), module)
@@ -56,7 +56,7 @@ def source_file(reference: str, relative_to: Path) -> Path:
         if not file.is_file():
             raise InputError(f"There is no file {file}. Paths are relative to the study file.")
         return file.absolute()
-    with _importing_from([relative_to]), blaming(f"Importing {where}"):
+    with _importing_from([relative_to]), error_context(f"Importing {where}"):
         spec = importlib.util.find_spec(where)
     if spec is None or spec.origin is None:
         raise InputError(f'There is no module {where!r}. Install it, or write "file.py:name".')
@@ -64,7 +64,7 @@ def source_file(reference: str, relative_to: Path) -> Path:
 
 
 @contextmanager
-def blaming(action: str) -> Iterator[None]:
+def error_context(action: str) -> Iterator[None]:
     """Turn a failure of code that is not ours into an `InputError` that says where it arose."""
     try:
         yield

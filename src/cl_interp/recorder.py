@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from cl_interp.checkpoints.checkpoint import copied
-from cl_interp.checkpoints.saved import fit_weights
+from cl_interp.checkpoints.saved import load_weights
 from cl_interp.data.randomness import random_state_kept
 from cl_interp.devices import Team
 from cl_interp.errors import InputError
-from cl_interp.pipeline import run_until
+from cl_interp.pipeline import record, run
 from cl_interp.result import Result
 from cl_interp.store.folder import Folder
 from cl_interp.study.study import Study, Task
@@ -93,14 +93,14 @@ class Recorder:
             self._replay.append([int(row) for row in replayed])
             try:
                 self._save(task)
-                run_until("record", self.study, self.folder.path, Team())
+                record(self.study, self.folder.path, team=Team())
             except BaseException:  # so that the same call can be made again
                 del self._models[task:], self._replay[task:]
                 raise
 
     def run(self) -> Result:
         """Do the rest of the job, with the models at hand for inner sites, FTLE and NTK."""
-        return run_until("report", self.study, self.folder.path, Team())
+        return run(self.study, self.folder.path, team=Team())
 
     def _save(self, task: int) -> None:
         weights = {
@@ -112,7 +112,7 @@ class Recorder:
     def _read_back(self, task: int, like: nn.Module) -> None:
         if not (path := self.folder.path / _file(task)).exists():
             raise InputError(f"Task {task} was never recorded: there is no {path}.")
-        self._models.append(fit_weights(like, path, task).model.cpu())
+        self._models.append(load_weights(like, path, task).model.cpu())
         with safetensors.safe_open(path, "pt") as file:
             self._replay.append(json.loads((file.metadata() or {}).get("replayed", "[]")))
 

@@ -1,7 +1,7 @@
 """What a run returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,56 +10,53 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from cl_interp.accounts.anchored import anchored_recovery
-from cl_interp.accounts.measuring import latents_of
-from cl_interp.accounts.pair import Pair, pairs
-from cl_interp.analyses.analysis import Analysis
+from cl_interp.accounts.pair import Pair, PairId
+from cl_interp.analyses.registry import built_in
+from cl_interp.attribution.reference_sae import reference_recovery
+from cl_interp.attribution.stage import load_latents
 from cl_interp.dictionaries.dictionary import Dictionary
-from cl_interp.dictionaries.fitting import load_dictionary
+from cl_interp.dictionaries.stage import load_dictionary
 from cl_interp.errors import InputError
+from cl_interp.loading.loaded_study import LoadedStudy
 from cl_interp.models.sites import FEATURES
 from cl_interp.report.page import Section, figures_in, notebook_frame, page
-from cl_interp.report.sections import feature_sections
-from cl_interp.report.summary import summarise
+from cl_interp.report.saved_sections import restored_section
+from cl_interp.report.sections import report_sections
+from cl_interp.result_files.description import AnalysisInfo
+from cl_interp.result_files.saved import REPORT, SavedResult
 from cl_interp.store.context import Context
+from cl_interp.store.findings import Findings
+from cl_interp.store.manifest import SHARDS
+from cl_interp.store.shards import Shards
+from cl_interp.store.site import Site
 
 
-@dataclass(frozen=True, repr=False)
-class Result:
+@dataclass(frozen=True, repr=False, eq=False)
+class Result(SavedResult):
     """A run's tables, figures and features. In a notebook it displays as the report.
 
     Methods take an old `task` and a `site`; `after` chooses among several pairs, the last by
-    default.
+    default. Those that return features read the store, and `edited` needs the models.
     """
 
-    context: Context
-    analyses: Sequence[Analysis]
-
-    @property
-    def features(self) -> pd.DataFrame:
-        """A row for each account, feature and checkpoint, as in `features.parquet`."""
-        return self.tables["features"]
+    loaded: LoadedStudy | None = None
+    """The study's models and images, if this result comes from running it."""
+    drawn: Mapping[str, Section] = field(default_factory=dict)
+    """The sections that the user's own analyses drew in that run."""
 
     @cached_property
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """Every table, by the name of its file."""
-        return {
-            name if owner == "features" else f"{owner}_{name}": table
-            for owner, findings in self.context.findings.items()
-            for name, table in findings.tables.items()
-        }
-
-    @cached_property
-    def summary(self) -> dict[str, Any]:
-        """The content of `summary.json`."""
-        return summarise(self.context)
+    def context(self) -> Context:
+        """The store."""
+        if self.description is None:
+            return Context.open(self.folder)
+        findings = {x.name: self.findings(x) for x in self.run.analyses}
+        findings = {"features": Findings(vars(self.main_tables)), **findings}
+        return Context(self.run.manifest, Shards(self.folder / SHARDS), self.loaded, findings)
 
     @cached_property
     def sections(self) -> list[Section]:
         """The report's sections. Each displays in a notebook."""
-        drawn = [a.draw(self.context.findings[a.name]) for a in self.analyses]
-        *opening, provenance = feature_sections(self.context)
-        return [*opening, *drawn, provenance]
+        return report_sections(self, [self._section(x) for x in self.run.analyses])
 
     @cached_property
     def figures(self) -> dict[str, list[Any]]:
@@ -68,6 +65,8 @@ class Result:
 
     def html(self) -> str:
         """The report."""
+        if self.description is None and (self.folder / REPORT).is_file():
+            return (self.folder / REPORT).read_text("utf-8")
         return page("What was forgotten, and how", self.sections)
 
     def _repr_html_(self) -> str:
@@ -78,19 +77,19 @@ class Result:
     ) -> Float[Tensor, "image feature"]:
         """The features' values on the task's test images; at an inner site, means over
         positions."""
-        return latents_of(self._pair(task, site, after))
+        key = dict(self.run.latents)[self._pair(task, site, after).id]
+        return load_latents(self.context, key)
 
     def directions(
         self, task: int, site: str = FEATURES, after: int | None = None
     ) -> Float[Tensor, "feature checkpoint width"]:
         """Each feature's direction at each checkpoint from `task` to `after`."""
-        pair = self._pair(task, site, after)
-        directions = load_dictionary(pair.site).directions[pair.before : pair.after + 1]
-        return directions.transpose(0, 1).cpu()
+        span = list(self._pair(task, site, after).span)
+        return self.dictionary(task, site, after).directions[span].transpose(0, 1).cpu()
 
     def dictionary(self, task: int, site: str = FEATURES, after: int | None = None) -> Dictionary:
         """The site's features, with the crosscoder behind them. It is the same for every task."""
-        return load_dictionary(self._pair(task, site, after).site)
+        return load_dictionary(self._pair(task, site, after).site, self.run.dictionaries[site])
 
     def edited(
         self,
@@ -105,13 +104,12 @@ class Result:
     ) -> Any:
         """A `HookedModel` of a checkpoint (by default the later) in which these features have
         their old directions back, are removed, or are multiplied by a factor."""
-        from cl_interp.accounts.editing import EditedModel
+        from cl_interp.attribution.editing import EditedModel
 
-        pair, factors = (
-            self._pair(task, site, after),
-            dict(scale or {}) | dict.fromkeys(remove, 0.0),
-        )
-        return EditedModel(pair, pair.after if checkpoint is None else checkpoint, restore, factors)
+        pair, dictionary = self._pair(task, site, after), self.dictionary(task, site, after)
+        checkpoint = pair.after if checkpoint is None else checkpoint
+        factors = dict(scale or {}) | dict.fromkeys(remove, 0.0)
+        return EditedModel(pair, dictionary, checkpoint, restore, factors)
 
     def recovery(
         self, task: int, site: str = FEATURES, after: int | None = None, *, sae: Any = None
@@ -119,15 +117,20 @@ class Result:
         """Lost or hidden, for the latents of a sparse autoencoder of the earlier checkpoint alone:
         one trained now, a sae-lens `SAE` or its folder, or a `Crosscoder` of one checkpoint."""
         sae = Path(sae) if isinstance(sae, str) else sae
-        return anchored_recovery(self._pair(task, site, after), sae)
+        return reference_recovery(self._pair(task, site, after), sae)
+
+    def _section(self, analysis: AnalysisInfo) -> Section:
+        if analysis.section is None:
+            return built_in(analysis.name).draw(self.findings(analysis))
+        return self.drawn.get(analysis.name) or restored_section(analysis.section)
 
     def _pair(self, task: int, site: str, after: int | None) -> Pair:
-        known = pairs(self.context)
-        found = [p for p in known if (p.task, p.site.name) == (task, site)]
-        if not (found := [p for p in found if after in (None, p.after)]):
-            have = ", ".join(f"({p.task}, {p.site.name!r}, {p.after})" for p in known) or "none"
+        known: list[PairId] = [pair for pair, _ in self.run.latents]
+        found = [x for x in known if (x.task, x.site) == (task, site) and after in (None, x.after)]
+        if not found:
+            have = ", ".join(f"({x.task}, {x.site!r}, {x.after})" for x in known) or "none"
             raise InputError(
                 f"No features for task {task} at {site!r}. As (task, site, after), there are: "
                 f"{have}."
             )
-        return found[-1]
+        return Pair(Site(self.context, site, self.loaded), found[-1].before, found[-1].after)

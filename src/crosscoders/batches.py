@@ -19,7 +19,7 @@ SAMPLE_ROWS = 4096
 """The most rows that are held out, and that the scale and the first weights are taken from."""
 
 
-class Rows:
+class InMemoryRows:
     """Training rows that are all at hand, in memory or memory-mapped."""
 
     def __init__(self, x: Tensor, held_out: float, seed: int) -> None:
@@ -52,7 +52,7 @@ class Rows:
         return x[torch.randperm(len(x), generator=self.random)]
 
 
-class Stream(Rows):
+class StreamedRows(InMemoryRows):
     """Rows that pass through a shuffle buffer, whose first fill gives the held-out rows."""
 
     def __init__(
@@ -106,21 +106,23 @@ class Stream(Rows):
             yield from batch.to(self.x).split(min(size, len(self.training)))
 
 
-def open_rows(activations: Any, held_out: float, seed: int, buffer_bytes: int) -> Rows:
+def open_rows(activations: Any, held_out: float, seed: int, buffer_bytes: int) -> InMemoryRows:
     """Check `activations`, reading no more of an iterable than fills the buffer."""
     if isinstance(activations, Tensor) or not isinstance(activations, Iterable):
-        return Rows(checked(activations), held_out, seed)
+        return InMemoryRows(checked(activations), held_out, seed)
     head: dict[int, Tensor] = {}
     size = 0
     batches = _one_pass(activations, torch.Generator().manual_seed(seed), None)
     for number, batch in batches:
         if size >= buffer_bytes:
-            return Stream(activations, head, chain([(number, batch)], batches), held_out, seed)
+            return StreamedRows(
+                activations, head, chain([(number, batch)], batches), held_out, seed
+            )
         head[number] = batch.to("cpu", copy=True)  # A loader may reuse its tensor.
         size += batch.nbytes
     if not head:
         raise DataError("There are no activations: the iterable is empty or used up.")
-    return Rows(_joined(head), held_out, seed)
+    return InMemoryRows(_joined(head), held_out, seed)
 
 
 def _one_pass(

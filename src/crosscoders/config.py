@@ -39,7 +39,7 @@ class Config:
 
     l1: float | int | None = None
     """Weight of the penalty on latents, where the median row has length 1. For relu it is an L1
-    penalty, by default steered so that `k` latents are active on average. For the other kinds it
+    penalty, by default adapted so that `k` latents are active on average. For the other kinds it
     acts on weak activations only, and fades with the learning rate; 0 turns it off."""
 
     init: str | None = None
@@ -109,7 +109,7 @@ class Recipe:
     k: int
     learning_rate: float
     l1: float | None
-    """`None` is the steered penalty of a relu dictionary."""
+    """`None` is the adaptive penalty of a relu dictionary."""
 
     revive: bool
     window: float

@@ -21,7 +21,7 @@ from crosscoders.errors import ConfigError, DivergedError, FormatError
 from crosscoders.initial import initial_state
 from crosscoders.model import Crosscoder
 from crosscoders.scaling import fit_scaling, long_share, row_weights
-from crosscoders.schedule import Schedule
+from crosscoders.schedule import RateSchedule
 from crosscoders.state import State
 from crosscoders.steps import make_step
 from crosscoders.steps.graph import Graphed
@@ -82,7 +82,7 @@ class Fit:
             self.state, init = State.from_crosscoder(start.to(self.device), self.scaling), "start"
         long = long_share(sample)
         self.recipe = recipe_for(config, latents, k, self.batch_size, init, long)
-        self.schedule = Schedule(
+        self.schedule = RateSchedule(
             end=int(config.steps or config.max_steps),
             open=config.steps is None,
             earliest=min(max(200, latents // 2), 500),
@@ -97,7 +97,7 @@ class Fit:
         """Take so many steps (default: up to the next check), without waiting for the device."""
         with self._on_stream():
             for batch in islice(self.batches, steps or self.schedule.steps_to_check):
-                self._take(batch, self.schedule.pace)
+                self._take(batch, self.schedule.lr_scale)
                 self.schedule.step += 1
 
     def check(self, wanted: bool = False) -> dict[str, float]:
@@ -142,7 +142,7 @@ class Fit:
             )
         for name, tensor in vars(self.state).items():
             tensor.copy_(tensors[name])
-        self.schedule = Schedule(**settings["schedule"])
+        self.schedule = RateSchedule(**settings["schedule"])
 
     def _measure(self, x: Tensor, limit: float = math.inf) -> dict[str, float]:
         """The error, with long rows weighted down as in the loss, and the latents' activity."""
@@ -202,7 +202,7 @@ def training_device(config: Config, data_parallel: bool = False) -> torch.device
 def _on_raw_rows(
     step: Callable[..., None], scale: Callable[[Tensor], Tensor]
 ) -> Callable[..., None]:
-    return lambda batch, pace: step(scale(batch), pace)
+    return lambda batch, lr_scale: step(scale(batch), lr_scale)
 
 
 def _sized_like(start: Crosscoder, config: Config) -> Config:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from crosscoders.config import Recipe
-from crosscoders.schedule import Schedule
+from crosscoders.schedule import RateSchedule
 from crosscoders.state import State
 from crosscoders.steps import make_step
 
@@ -56,17 +56,17 @@ def principal_axes(x: Float[Tensor, "row unit"], count: int) -> Float[Tensor, "a
 
 def _beats_rows(x: Tensor, state: State, plain_error: Tensor, directions: Tensor, k: int) -> bool:
     """Whether the axes, plain or as in `state`, do clearly better than a short fit from rows."""
-    rival = _from_rows(x, directions[: max(1024, k)].clone(), k, "topk")
+    from_rows = _from_rows(x, directions[: max(1024, k)].clone(), k, "topk")
     error = torch.minimum(plain_error, _trial_error(x, state, k, steps=0))
-    return bool(error < 0.9 * _trial_error(x, rival, k, steps=40))
+    return bool(error < 0.9 * _trial_error(x, from_rows, k, steps=40))
 
 
 def _trial_error(x: Tensor, state: State, k: int, steps: int) -> Float[Tensor, ""]:
     """The squared error on the first rows of `x` after a short topk fit, which changes `state`."""
     recipe = Recipe("topk", k, learning_rate=0.15, l1=0.0, revive=False, window=5.0)
-    step, schedule = make_step(state, recipe, None, False), Schedule(steps, open=False)
+    step, schedule = make_step(state, recipe, None, False), RateSchedule(steps, open=False)
     for batch in islice(cycle(x.split(256)), steps):
-        step(batch, schedule.pace)
+        step(batch, schedule.lr_scale)
         schedule.step += 1
     return step.gradients(x[:1024], 0.0).residual.float().square().sum()
 
@@ -84,7 +84,8 @@ def _from_rows(x: Tensor, directions: Tensor, k: int, kind: str) -> State:
     """Tied weights, with the encoder's gain that best explains some rows of `x`."""
     x = x[:128]
     values, indices = (x @ directions.T).topk(k)
-    cut = values[:, -1].mean().clamp_min(0) * (kind == "relu" and 1 < k < len(directions))
+    needs_bias = kind == "relu" and 1 < k < len(directions)
+    cut = values[:, -1].mean().clamp_min(0) if needs_bias else x.new_zeros(())
     y = torch.einsum("rk,rku->ru", (values - cut).relu(), directions[indices])
     gain = (x * y).sum() / y.square().sum().clamp_min(1e-12)
     bias = (-gain * cut).repeat(len(directions))

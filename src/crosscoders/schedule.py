@@ -9,7 +9,7 @@ PLATEAU = 0.01
 
 
 @dataclass
-class Schedule:
+class RateSchedule:
     """A short warm-up, a constant rate, and a linear decay to zero over the second half."""
 
     end: int
@@ -24,7 +24,7 @@ class Schedule:
     """The held-out error at each check while the end was open."""
 
     @property
-    def pace(self) -> float:
+    def lr_scale(self) -> float:
         """The next step's learning rate, as a share of the peak."""
         return min(1.0, (self.step + 1) / WARM_UP, 2 * (1 - self.step / self.end))
 

@@ -89,7 +89,7 @@ def train(
                 fit.save()
                 saved = time.monotonic()
             if first and callback is not None:
-                metrics["learning_rate"] = fit.recipe.learning_rate * schedule.pace
+                metrics["learning_rate"] = fit.recipe.learning_rate * schedule.lr_scale
                 callback(Report(schedule.step, metrics, fit.crosscoder))
     coder = fit.result()
     if first:

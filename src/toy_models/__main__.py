@@ -26,9 +26,9 @@ def _add(name: str, description: str) -> None:
         seed: Annotated[int, typer.Option(min=0, max=2**32, help="Seeds every random draw.")] = 0,
     ) -> None:
         with exits_cleanly():
-            from toy_models.reports.report import publish
+            from toy_models.reports.report import run_experiment
 
-            publish(import_module(f"toy_models.reports.{name}").report, name, out, seed)
+            run_experiment(import_module(f"toy_models.reports.{name}").report, name, out, seed)
 
 
 for _name, _description in COMMANDS.items():

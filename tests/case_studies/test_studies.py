@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from case_studies.__main__ import COMMANDS, app
 from case_studies.data import Images, load
 from case_studies.low_rank.experiments import Forecast
-from case_studies.plasticity.experiments import Stream
+from case_studies.plasticity.experiments import LongStream
 from cl_interp.training import Method, train_stream
 
 
@@ -72,7 +72,7 @@ def test_each_regime_frees_only_its_own_weights():
 
 
 def test_a_fresh_network_starts_as_the_streams_does_and_then_parts_from_it(tmp_path):
-    named = {x.name: x for x in experiments("plasticity", "smoke") if isinstance(x, Stream)}
+    named = {x.name: x for x in experiments("plasticity", "smoke") if isinstance(x, LongStream)}
     exponents = []
     for x in (named["narrow tanh: plain"], named["narrow tanh: fresh"]):
         torch.manual_seed(0)

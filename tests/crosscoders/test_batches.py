@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crosscoders.batches import Stream, open_rows
+from crosscoders.batches import StreamedRows, open_rows
 
 CPU = torch.device("cpu")
 
@@ -50,7 +50,7 @@ def test_each_training_row_comes_once_an_epoch(form, shard, size, buffer_rows):
 def test_sorted_shards_are_well_shuffled_by_a_small_buffer():
     x = numbered(20_000)
     rows = open_rows(x.split(100), 0.0, 0, x.nbytes // 10)
-    assert isinstance(rows, Stream) and len(rows.x) == 2000
+    assert isinstance(rows, StreamedRows) and len(rows.x) == 2000
     batches = torch.stack([*islice(rows.batches(200, 0, CPU), 100)])[..., 0, 0]
     assert batches.std(1).min() > 0.6 * x[:, 0].std()
     assert min(len((batch // 100).unique()) for batch in batches) >= 15

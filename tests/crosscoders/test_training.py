@@ -20,7 +20,7 @@ from crosscoders import (
     train_many,
 )
 from crosscoders.config import KINDS
-from crosscoders.schedule import Schedule
+from crosscoders.schedule import RateSchedule
 from tests.crosscoders.planted import noise, planted, recovery, same_bits
 
 X, TRUTH = planted()
@@ -155,11 +155,11 @@ def test_training_stops_on_held_out_error_and_not_on_training_error():
 
 @pytest.mark.parametrize("floor_at, end", [(0, 400), (400, 1200), (10**6, 5000)])
 def test_the_rate_decays_for_as_long_as_the_error_fell(floor_at, end):
-    schedule = Schedule(5000, open=True)
+    schedule = RateSchedule(5000, open=True)
     while schedule.open:
         schedule.step += schedule.steps_to_check
         schedule.observe(1 / min(schedule.step, floor_at + 1e-9))
-    assert schedule.end == end and schedule.pace == 1
+    assert schedule.end == end and schedule.lr_scale == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)

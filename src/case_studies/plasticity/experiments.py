@@ -49,7 +49,7 @@ TREATED = ("narrow ReLU", "wide tanh", "images")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stream(Experiment):
+class LongStream(Experiment):
     """One network on one stream. The head is set to zero before each task, as in the paper."""
 
     network: Builder
@@ -130,7 +130,7 @@ def _geometry(body: nn.Module, inputs: Tensor) -> dict[str, float]:
     }
 
 
-def experiments(scale: str) -> list[Stream]:
+def experiments(scale: str) -> list[LongStream]:
     """Each stream with plain training and with fresh networks, and some with the methods."""
     schedule = Schedule(epochs=25, batch_size=64, weight_decay=0.0, criterion="squared")
     data, network = Data("uoft-cs/cifar100", 200, size=16), partial(mlp, width=64, depth=3)
@@ -142,10 +142,10 @@ def experiments(scale: str) -> list[Stream]:
         data, network = Data("zh-plus/tiny-imagenet"), partial(convnet)
         tasks, epochs, schedule = (1000, 5000, 1000), 50, replace(schedule, epochs=100)
 
-    def toy(name: str, width: int, rate: float, depth: int = 4) -> Stream:
+    def toy(name: str, width: int, rate: float, depth: int = 4) -> LongStream:
         built = partial(mlp, width=width, depth=depth, activation=name.split()[1].lower())
         paced = replace(schedule, learning_rate=rate)
-        return Stream(
+        return LongStream(
             name=name, data=data, network=built, schedule=paced, tasks=tasks[0], points=256
         )
 
@@ -154,7 +154,7 @@ def experiments(scale: str) -> list[Stream]:
     streams = [
         replace(toy("wide tanh", wide, rate=3e-3, depth=3), tasks=tasks[2]),
         replace(toy("wide ReLU", wide, rate=1e-2, depth=3), tasks=tasks[2]),
-        Stream(name="images", data=data, network=network, schedule=on_images, tasks=tasks[1]),
+        LongStream(name="images", data=data, network=network, schedule=on_images, tasks=tasks[1]),
         toy("deep tanh", 10, rate=3e-3, depth=deep),
         toy("narrow ReLU", 10, rate=3e-2),
         toy("narrow tanh", 10, rate=3e-2),

@@ -1,1 +1,1 @@
-"""The third stage: each old task's account, and what its features have to do with it."""
+"""The account: the decomposition of each old task's loss into its causes."""

@@ -8,9 +8,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from cl_interp.accounts.pair import Pair, is_right
+from cl_interp.accounts.pair import Pair
 from cl_interp.errors import InputError
-from cl_interp.features.account import Account, Scores, Side, Unchanged, draw_up, mixtures
+from cl_interp.features.account import (
+    Account,
+    CheckpointState,
+    Scores,
+    Unchanged,
+    coalitions,
+    decompose,
+)
 from cl_interp.features.regression import Affine, predict_earlier
 from cl_interp.models.heads import agree
 from cl_interp.store import positions
@@ -41,7 +48,7 @@ def account_of(pair: Pair) -> tuple[Account, Scores]:
     fitted = _predictor(pair, [train], train.means, unchanged, optimistic=False)
     optimistic = _predictor(pair, [train, test], train.means, unchanged, optimistic=True)
     scores = _scores(pair, train.means, unchanged, fitted, optimistic)
-    return draw_up(scores, pair.context.seed), scores
+    return decompose(scores, pair.store.seed), scores
 
 
 def _sample(pair: Pair, batches: Iterable[tuple[Tensor, dict[int, Tensor]]]) -> _Sample:
@@ -50,9 +57,9 @@ def _sample(pair: Pair, batches: Iterable[tuple[Tensor, dict[int, Tensor]]]) -> 
     for number, (rows, h) in enumerate(batches):
         ends = h[pair.before], h[pair.after] / scale
         count = min(POSITIONS, info.positions)
-        chosen = positions.choose(len(rows), count, info, pair.context.seed + number)
+        chosen = positions.choose(len(rows), count, info, pair.store.seed + number)
         values.append(torch.stack([positions.gather(x, chosen) for x in ends]))
-        places.append(chosen.to(pair.context.device))
+        places.append(chosen.to(pair.store.device))
         total = total + torch.stack([x.sum(0, dtype=torch.float64) for x in ends])
     (before, after), chosen = torch.cat(values, 1), torch.cat(places)
     return _Sample(Stored(before, chosen), Stored(after, chosen), (total / len(chosen)).float())
@@ -102,41 +109,49 @@ def _predictor(
 def _scores(
     pair: Pair, means: Tensor, unchanged: Unchanged, fitted: _Predictor, optimistic: _Predictor
 ) -> Scores:
-    context, targets = pair.context, pair.targets("test")
+    store, targets = pair.store, pair.targets("test")
     coordinates = pair.coordinates[pair.after]
     scales = {pair.before: 1.0, pair.after: coordinates.scale}
-    logits = {s: context.logits(s, pair.task, "test").to(context.device) for s in pair.ends}
-    overall = torch.stack([is_right(logits[s], targets, pair.choices(s)) for s in pair.ends])
-    within = torch.stack([is_right(logits[s], targets, pair.own) for s in pair.ends])
+    logits = {s: store.logits(s, pair.task, "test").to(store.device) for s in pair.ends}
+    overall = torch.stack(
+        [pair.metric.score(logits[s], targets, pair.choices(s)) for s in pair.ends]
+    )
+    within = torch.stack([pair.metric.score(logits[s], targets, pair.own) for s in pair.ends])
 
     def score(checkpoint: int, rows: Tensor, h: Tensor) -> Tensor:
-        return is_right(pair.readouts[checkpoint](h * scales[checkpoint]), targets[rows], pair.own)
+        return pair.metric.score(
+            pair.readouts[checkpoint](h * scales[checkpoint]), targets[rows], pair.own
+        )
 
-    recovered, hoped, mixed = [], [], []
+    recovered, optimistic_scores, coalition_scores = [], [], []
     for rows, h in pair.test_batches(pair.ends):
         for s in pair.ends:
             _require_faithful(pair, s, h[s], logits[s][rows])
         before, after = (
-            Side(h[s] / scales[s], means[end], partial(score, s, rows), within[end, rows])
+            CheckpointState(
+                h[s] / scales[s], means[end], partial(score, s, rows), within[end, rows]
+            )
             for end, s in enumerate(pair.ends)
         )
         later = after.activations - after.mean
         if coordinates.related:
-            mixed.append(mixtures(before, after, fitted(later), unchanged))
-            recovered.append(mixed[-1][0, 0, 0])
+            coalition_scores.append(coalitions(before, after, fitted(later), unchanged))
+            recovered.append(coalition_scores[-1][0, 0, 0])
         else:
             recovered.append(before.score(fitted(later) + before.mean))
         exact = unchanged.drift
-        hoped.append(recovered[-1] if exact else before.score(optimistic(later) + before.mean))
-    split = torch.cat(mixed, -1) if mixed else None
-    return Scores(overall, within, torch.cat(recovered), torch.cat(hoped), split)
+        optimistic_scores.append(
+            recovered[-1] if exact else before.score(optimistic(later) + before.mean)
+        )
+    split = torch.cat(coalition_scores, -1) if coalition_scores else None
+    return Scores(overall, within, torch.cat(recovered), torch.cat(optimistic_scores), split)
 
 
 def _require_faithful(pair: Pair, checkpoint: int, h: Tensor, recorded: Tensor) -> None:
-    """Every mixture rests on the readout, so it must give the logits that the network gave."""
+    """Every coalition rests on the readout, so it must give the logits that the network gave."""
     choices = pair.choices(checkpoint)
     if not agree(pair.readouts[checkpoint](h)[:, choices], recorded[:, choices]):
-        name = pair.context.manifest.checkpoints[checkpoint].name
+        name = pair.store.manifest.checkpoints[checkpoint].name
         raise InputError(
             f"{name}: on task {pair.task}, the logits that follow from {pair.site.name!r} differ "
             "from the recorded ones by more than rounding, so no account can be drawn up. Either "

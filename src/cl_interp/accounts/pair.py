@@ -3,22 +3,33 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from cl_interp.features.blame import contrast_gradients
 from cl_interp.features.coordinates import Coordinates, compare_coordinates
 from cl_interp.keys import key_of
+from cl_interp.metrics import ACCURACY, Metric
 from cl_interp.models.heads import agree
 from cl_interp.models.readouts import Readout
-from cl_interp.store.context import Context
 from cl_interp.store.manifest import LOGITS, ROWS
-from cl_interp.store.site import Site, studied_sites
+from cl_interp.store.site import Site
+from cl_interp.store.store import Store
 from cl_interp.study.layout import SPLITS, Split
 
 _SAMPLE_ROWS = 512
+
+
+class PairId(NamedTuple):
+    """What an account is about: the first columns of every table."""
+
+    task: int
+    site: str
+    before: int
+    after: int
 
 
 @dataclass(frozen=True)
@@ -28,16 +39,22 @@ class Pair:
     site: Site
     before: int
     after: int
+    metric: Metric = ACCURACY
 
     @property
-    def context(self) -> Context:
+    def id(self) -> PairId:
+        """Its name in the tables."""
+        return PairId(self.task, self.site.name, self.before, self.after)
+
+    @property
+    def store(self) -> Store:
         """The recorded study."""
-        return self.site.context
+        return self.site.store
 
     @property
     def task(self) -> int:
         """The old task."""
-        return self.before
+        return self.store.layout.task_of(self.before)
 
     @property
     def ends(self) -> tuple[int, int]:
@@ -52,31 +69,31 @@ class Pair:
     @cached_property
     def key(self) -> str:
         """Changes with the site's activations, and with the task's labels, classes and logits."""
-        context, layout = self.context, self.context.layout
-        shards = [context.stored(self.task, split, ROWS) for split in SPLITS]
-        shards += [context.stored(self.task, "test", LOGITS, s) for s in self.span]
+        store, layout = self.store, self.store.layout
+        shards = [store.stored(self.task, split, ROWS) for split in SPLITS]
+        shards += [store.stored(self.task, "test", LOGITS, s) for s in self.span]
         outputs = [(layout.columns(task), layout.choices(self.task, task)) for task in self.span]
-        return key_of(self.site.key, shards, outputs, layout.names, self.ends)
+        return key_of(self.site.key, shards, outputs, layout.names, self.ends, self.metric)
 
     @cached_property
     def readouts(self) -> dict[int, Readout]:
         """Each checkpoint's function from the site to the logits; none if the site is bypassed."""
         span = self.span if self.site.info.cuts else ()
-        found = {s: self.context.readout(s, self.site.name) for s in span}
+        found = {s: self.site.readout(s) for s in span}
         return {s: x for s, x in found.items() if x} if all(found.values()) else {}
 
     @cached_property
     def own(self) -> Int[Tensor, " choice"]:
         """The outputs of the task's own classes, ascending."""
-        return self.context.layout.columns(self.task).unique().to(self.context.device)
+        return self.store.layout.columns(self.task).unique().to(self.store.device)
 
     def choices(self, checkpoint: int) -> Int[Tensor, " choice"]:
         """The outputs among which a checkpoint chooses for the task's images."""
-        return self.context.layout.choices(self.task, checkpoint).to(self.context.device)
+        return self.store.layout.choices(self.task, checkpoint).to(self.store.device)
 
     def targets(self, split: Split) -> Int[Tensor, " image"]:
         """The right output for each of the task's images."""
-        return self.context.rows(self.task, split).targets.to(self.context.device)
+        return self.store.rows(self.task, split).targets.to(self.store.device)
 
     def training_batches(
         self, count: int, checkpoints: Sequence[int]
@@ -89,7 +106,7 @@ class Pair:
         self, checkpoints: Sequence[int]
     ) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
         """All of the task's test images, likewise."""
-        images = torch.arange(len(self.context.rows(self.task, "test")))
+        images = torch.arange(len(self.store.rows(self.task, "test")))
         return self.site.whole(self.task, "test", images, checkpoints)
 
     @cached_property
@@ -129,16 +146,7 @@ class Pair:
         return agree(new[:, self.own], old[:, self.own])
 
 
-def is_right(
-    logits: Float[Tensor, "image output"],
-    targets: Int[Tensor, " image"],
-    choices: Int[Tensor, " choice"],
-) -> Float[Tensor, " image"]:
-    """1 for each image whose largest logit among `choices` is its target's, and 0 for the rest."""
-    return (choices[logits[:, choices].argmax(1)] == targets).float()
-
-
-def pairs(context: Context) -> list[Pair]:
-    """Every pair that the study asks about. Those of one site share its `Site`."""
-    sites = studied_sites(context)
-    return [Pair(site, *ends) for ends in context.manifest.pairs for site in sites]
+def pairs_at(sites: Sequence[Site], metric: Metric = ACCURACY) -> list[Pair]:
+    """Every pair that the study asks about, at each of these sites."""
+    compared = sites[0].store.manifest.pairs if sites else []
+    return [Pair(site, before, after, metric) for before, after in compared for site in sites]

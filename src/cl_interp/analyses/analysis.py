@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from typing import Any
 
-from cl_interp.report.page import Section
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
 
@@ -15,9 +16,26 @@ class Analysis:
 
     name: str
     compute: Callable[[Context], Findings]
-    """Runs once for a given store; its findings are kept until the store or its source changes."""
-    draw: Callable[[Findings], Section]
+    """Runs once for a given store. Its findings are kept until the store changes, or its code, or
+    a value that it closes over."""
+    draw: Callable[[Findings], Any]
+    """Returns a `cl_interp.report.page.Section`."""
     settings: Any = None
-    """Plain values that `compute` closes over. Changing them outdates its findings."""
+    """Any further values that its findings depend on."""
     reads: tuple[str, ...] = ()
     """The entries of `context.findings` that it uses, if they are there."""
+
+
+@dataclass(frozen=True)
+class BuiltIn(Analysis):
+    """One of ours. Its `settings` are the keywords of its package's `analysis` function, so a
+    store's manifest can hold them."""
+
+
+def section_of(package: str) -> Callable[[Findings], Any]:
+    """A package's `section.draw`, which is imported on first use: mathematics needs no charts."""
+    return partial(_draw, package)
+
+
+def _draw(package: str, findings: Findings) -> Any:
+    return import_module(f"{package}.section").draw(findings)

@@ -9,7 +9,7 @@ from cl_interp.checkpoints import hugging_face
 from cl_interp.checkpoints.growth import resize_tensors
 from cl_interp.checkpoints.names import listing, parent, splits
 from cl_interp.errors import InputError
-from cl_interp.plugins import blaming
+from cl_interp.plugins import error_context
 
 _PREFIX = "base_model.model."
 
@@ -19,7 +19,7 @@ def merge_adapter(base: nn.Module, folder: Path, tensors: dict[str, Tensor]) -> 
     hugging_face.require("peft")
     import peft
 
-    with blaming("Applying the adapter"), warnings.catch_warnings(action="ignore"):
+    with error_context("Applying the adapter"), warnings.catch_warnings(action="ignore"):
         config = peft.PeftConfig.from_pretrained(str(folder))
         modules = {parent(a): parent(b) for a, b in hugging_face.current_names(base).items()}
         saved = {_current(name, modules): tensor for name, tensor in tensors.items()}

@@ -15,7 +15,7 @@ from cl_interp.checkpoints.contents import read_json
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError, suggest
 from cl_interp.keys import file_key, key_of
-from cl_interp.plugins import blaming, imported, source_file
+from cl_interp.plugins import error_context, imported, source_file
 
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft")
 
@@ -99,11 +99,11 @@ class Architecture:
         import timm
 
         require_timm_model(self.name)
-        with blaming(f"Building timm's {self.name} with `args` {self.args}"):
+        with error_context(f"Building timm's {self.name} with `args` {self.args}"):
             return timm.create_model(self.name, **self.args | {"pretrained": pretrained})
 
     def _from_factory(self, task: int) -> nn.Module:
-        with imported(self.name, self.folder) as factory, blaming(f"The factory {self.name}"):
+        with imported(self.name, self.folder) as factory, error_context(f"The factory {self.name}"):
             if isinstance(factory, nn.Module) or not callable(factory):
                 raise InputError(f"The factory {self.name} must be a function or a class.")
             options = {"task": task} if "task" in inspect.signature(factory).parameters else {}

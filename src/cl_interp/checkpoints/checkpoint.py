@@ -1,9 +1,9 @@
 """What the pipeline asks of a checkpoint, and the case of a module that is already in memory."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from torch import nn
 
@@ -18,32 +18,33 @@ class Loaded:
     notes: tuple[str, ...] = ()
 
 
-class Checkpoint(ABC):
-    """A model as it stood at one task boundary."""
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A model as it stood at one moment of training."""
 
-    name: str
+    source: Any
+    """A module, which is copied and so never changed, or a function that returns one."""
+    _: KW_ONLY
+    task: int
+    """The task that it was learning, or had just learned; -1 before the first."""
+    step: int | None = None
+    """The training step, which orders the checkpoints of one task."""
+    name: str = ""
     """What messages and the report call it."""
+    id: int | None = None
+    """Its number in the store and in tables, which the study gives it. The last checkpoint of task
+    `t` is number `t`; earlier ones within a task are numbered after all of those."""
 
-    @abstractmethod
     def load(self, score: Callable[[nn.Module], float]) -> Loaded:
         """Build the model. `score` is its accuracy on the newest task, to settle ambiguities."""
-
-    def recipe(self) -> str | None:
-        """A key of the files and settings behind `load`, or None if only loading can tell."""
-        return None
-
-
-class LiveCheckpoint(Checkpoint):
-    """A module, which is copied and so never changed, or a function that returns one."""
-
-    def __init__(self, source: Callable[..., object], name: str) -> None:
-        self.source, self.name = source, name
-
-    def load(self, score: Callable[[nn.Module], float]) -> Loaded:
         model = self.source if isinstance(self.source, nn.Module) else self.source()
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.name} gave a {type(model).__name__}, not a torch.nn.Module.")
         return Loaded(copied(model, self.name))
+
+    def recipe(self) -> str | None:
+        """A key of the files and settings behind `load`, or None if only loading can tell."""
+        return None
 
 
 def copied(model: nn.Module, name: str = "The model") -> nn.Module:

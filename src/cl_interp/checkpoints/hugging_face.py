@@ -14,7 +14,7 @@ from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.contents import read_json
 from cl_interp.checkpoints.names import listing, splits
 from cl_interp.errors import InputError
-from cl_interp.plugins import blaming
+from cl_interp.plugins import error_context
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
@@ -44,7 +44,7 @@ def config_file(name: str) -> Path:
         return Path(name, CONFIG)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    with blaming(f"{name!r} is no folder here, and fetching it from the Hugging Face Hub"):
+    with error_context(f"{name!r} is no folder here, and fetching it from the Hugging Face Hub"):
         cached = try_to_load_from_cache(name, CONFIG)
         return Path(cached if isinstance(cached, str) else hf_hub_download(name, CONFIG))
 
@@ -91,7 +91,7 @@ def _building(name: str, args: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
     require("transformers")
     from transformers import AutoConfig, AutoModelForImageClassification
 
-    with blaming(f"Building {name}"), _quiet():
+    with error_context(f"Building {name}"), _quiet():
         config, unknown = AutoConfig.from_pretrained(
             config_file(name).parent, trust_remote_code=False, return_unused_kwargs=True, **args
         )

@@ -53,7 +53,7 @@ def sounds_like_copy(path: str) -> bool:
     return bool(_COPY_WORDS.search(path.lower()))
 
 
-def summarise(names: Iterable[str], apart_from: Iterable[str] = (), limit: int = 8) -> str:
+def grouped_names(names: Iterable[str], apart_from: Iterable[str] = (), limit: int = 8) -> str:
     """The names, gathered under the shortest prefixes that no name of `apart_from` has."""
     shared = {"", *(prefix for name in apart_from for prefix, _ in splits(name))}
     groups = defaultdict(list)

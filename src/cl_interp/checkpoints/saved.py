@@ -14,23 +14,19 @@ from cl_interp.checkpoints.adapters import merge_adapter
 from cl_interp.checkpoints.architecture import Architecture
 from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded, copied
 from cl_interp.checkpoints.contents import Contents, contents_of, read_contents, weight_files
-from cl_interp.checkpoints.fitting import Fitted, fit
-from cl_interp.checkpoints.misfits import random_tensors, require_one_width, tensors_of
+from cl_interp.checkpoints.key_mapping import Filled, load_state
+from cl_interp.checkpoints.mismatches import random_tensors, require_one_width, tensors_of
 from cl_interp.checkpoints.names import listing, sounds_like_copy, sounds_like_head
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 from cl_interp.keys import file_key, key_of
-from cl_interp.plugins import blaming
+from cl_interp.plugins import error_context
 
 
-@dataclass
+@dataclass(frozen=True, eq=False, kw_only=True)
 class SavedCheckpoint(Checkpoint):
-    """A file of weights, or a Hugging Face or PEFT folder."""
+    """A checkpoint whose `source` is a file of weights, or a Hugging Face or PEFT folder."""
 
-    path: Path
-    name: str
-    task: int
-    """The task after which it was saved; -1 before the first."""
     architecture: Architecture
     prefix: str | None = None
     series: tuple[Path, ...] = ()
@@ -38,9 +34,9 @@ class SavedCheckpoint(Checkpoint):
 
     def recipe(self) -> str | None:
         """A key of the weights' bytes and the model's definition."""
-        files = [*weight_files(self.path), *sorted(self.path.glob("*config.json"))]
+        files = [*weight_files(self.source), *sorted(self.source.glob("*config.json"))]
         base = None
-        if hugging_face.is_adapter(self.path) and (base := self._base_key()) is None:
+        if hugging_face.is_adapter(self.source) and (base := self._base_key()) is None:
             return None
         try:
             content = [file_key(file) for file in files]
@@ -59,13 +55,13 @@ class SavedCheckpoint(Checkpoint):
 
     def load(self, score: Callable[[nn.Module], float]) -> Loaded:
         """Build the model and fill it. Any tensor that would be left random is an error."""
-        contents = read_contents(self.path)
+        contents = read_contents(self.source)
         try:
             with random_state_kept():
-                if hugging_face.is_adapter(self.path):
+                if hugging_face.is_adapter(self.source):
                     return self._load_adapter(contents)
-                if self.architecture.kind == "hf" and hugging_face.is_whole_model(self.path):
-                    return hugging_face.load_folder(self.path, self.architecture.args)
+                if self.architecture.kind == "hf" and hugging_face.is_whole_model(self.source):
+                    return hugging_face.load_folder(self.source, self.architecture.args)
                 return self._load_weights(contents, score)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
@@ -73,12 +69,12 @@ class SavedCheckpoint(Checkpoint):
     def _load_weights(self, contents: Contents, score: Callable[[nn.Module], float]) -> Loaded:
         architecture = self.architecture
 
-        def fitted(seed: int) -> Fitted:
+        def filled(seed: int) -> Filled:
             build = partial(architecture.build, self.task, seed)
-            return fit(build, contents, self.task, self.prefix, score)
+            return load_state(build, contents, self.task, self.prefix, score)
 
         try:
-            loaded = fitted(0)
+            loaded = filled(0)
         except InputError:
             self._compare_widths(contents, contents.tensors)
             raise
@@ -86,10 +82,10 @@ class SavedCheckpoint(Checkpoint):
         self._compare_widths(contents, [x for x in loaded.ignored if sounds_like_head(x)])
         if architecture.kind != "factory" or not tensors_of(loaded.model, saved=False):
             return loaded
-        again = fitted(1).model
+        again = filled(1).model
         if not (random := random_tensors(loaded.model, again)):
             return loaded
-        with blaming("Running the model"):
+        with error_context("Running the model"):
             if score(loaded.model) != score(again):
                 raise InputError(
                     f"The model draws {listing(random)} at random, and no state dict holds that. "
@@ -109,7 +105,7 @@ class SavedCheckpoint(Checkpoint):
         def merged(seed: int) -> nn.Module:
             base = self.architecture.build(self.task, seed, pretrained=True)
             seed_all(seed)
-            return merge_adapter(base, self.path, contents.tensors)
+            return merge_adapter(base, self.source, contents.tensors)
 
         model = merged(0)
         if random := random_tensors(model, merged(1), saved=True):
@@ -120,7 +116,7 @@ class SavedCheckpoint(Checkpoint):
         return Loaded(model, (f"Merged the adapter into {self.architecture.name}.",))
 
 
-def fit_weights(model: nn.Module, weights: Path | Mapping[str, Any], task: int) -> Loaded:
+def load_weights(model: nn.Module, weights: Path | Mapping[str, Any], task: int) -> Loaded:
     """A copy of `model` filled from a file or a state dict that was saved after `task`."""
     contents = read_contents(weights) if isinstance(weights, Path) else contents_of(weights)
-    return fit(partial(copied, model), contents, task, None, score=lambda _: 0.0)
+    return load_state(partial(copied, model), contents, task, None, score=lambda _: 0.0)

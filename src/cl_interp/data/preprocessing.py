@@ -1,6 +1,7 @@
 """What happens to an example between its file and the model."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
-from cl_interp.plugins import blaming
+from cl_interp.plugins import error_context
 
 _USUAL_MOMENTS = ((0.0, 1.0), (0.5, 0.5), (0.47, 0.24), (0.13, 0.31))
 """No normalisation, the range ±1, roughly that of CIFAR and ImageNet, and that of MNIST."""
@@ -29,7 +30,7 @@ class Transform:
 
     def __call__(self, inputs: Tensor, ids: Sequence[int]) -> Tensor:
         """Transform each example, with the random generators seeded by its id."""
-        with blaming(f"The transform {self.name}"), random_state_kept():
+        with error_context(f"The transform {self.name}"), random_state_kept():
             wants_task = "task" in inspect.signature(self.function).parameters
             options = {"task": self.task} if wants_task else {}
             results = []
@@ -37,6 +38,24 @@ class Transform:
                 seed_all(row)
                 results.append(torch.as_tensor(self.function(x, **options)))
             return torch.stack(results).float()
+
+
+class Published(ABC):
+    """A library's own preprocessing for a model."""
+
+    origin: str
+    geometry: str
+    """Its settings for resizing and cropping, in its own words."""
+    size: tuple[int, ...]
+    """The height and width of its output."""
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    """The normalisation of pixels from 0 to 1 that it amounts to."""
+
+    @abstractmethod
+    def __call__(self, image: Image.Image, resize: bool, interpolation: str) -> Tensor:
+        """The model's input, from an RGB image. Without `resize`, it keeps its size."""
 
 
 @dataclass(frozen=True)
@@ -49,21 +68,23 @@ class Preprocessing:
     """The new length of the shorter side, or the new height and width."""
     interpolation: str = "bilinear"
     crop: tuple[int, int] | None = None
-    crop_rounds_down: bool = False
-    """Whether an odd margin is halved as in transformers, rather than as in torchvision."""
+    published: Published | None = None
+    """If there is one, it makes the tensors, and `mean` and `std` are its own."""
+    published_geometry: bool = False
+    """Whether it also resizes and crops them."""
     transform: Transform | None = None
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    origin: str = ""
-    """Whose published settings these began as."""
     guessed: frozenset[str] = frozenset()
     """Which of "size" and "mean" the study left to a default."""
 
     def alternatives(self) -> dict[str, "Preprocessing"]:
         """The commonest other choices for what was guessed, each under a description."""
         found = {}
-        if "size" in self.guessed and self.resize is not None:
-            found["at their own size"] = replace(self, resize=None, crop=None)
+        if "size" in self.guessed and (self.resize is not None or self.published_geometry):
+            found["at their own size"] = replace(
+                self, resize=None, crop=None, published_geometry=False
+            )
         for mean, std in _USUAL_MOMENTS if "mean" in self.guessed else ():
             if abs(std / fmean(self.std) - 1) > 0.2:
                 found[f"normalised with mean {mean} and std {std}"] = replace(
@@ -75,26 +96,38 @@ class Preprocessing:
         """The same steps, with the transform told its task."""
         return replace(self, transform=self.transform and replace(self.transform, task=task))
 
-    def pixels(self, image: Image.Image) -> np.ndarray:
-        """An image resized and cropped as torchvision would: (height, width, 1 or 3), 0 to 255."""
-        if self.resize is not None:
-            if isinstance(self.resize, int):
-                width, height = (int(self.resize * side / min(image.size)) for side in image.size)
-            else:
-                height, width = self.resize
-            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        if self.crop is not None:
-            height, width = self.crop
-            halves = (image.width - width) / 2, (image.height - height) / 2
-            left, top = (int(half) if self.crop_rounds_down else round(half) for half in halves)
-            image = image.crop((left, top, left + width, top + height))
-        if image.mode == "F":
-            return np.asarray(image).clip(0, 255)[..., None]
-        return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
+    def prepare(self, image: Image.Image) -> np.ndarray:
+        """An image as (channel, height, width). Values are from 0 to 255, or as the library
+        normalises them."""
+        image = self._resized(image)
+        if self.published is None:
+            return _pixels(image)
+        rgb = image.convert("RGB")
+        return self.published(rgb, self.published_geometry, self.interpolation).numpy()
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        """The study file's own `resize` and `size`."""
+        if self.resize is None:
+            return image
+        from torchvision.transforms.functional import InterpolationMode, center_crop, resize
+
+        mode = InterpolationMode(self.interpolation)
+        image = resize(image, np.atleast_1d(self.resize).tolist(), mode)
+        return image if self.crop is None else center_crop(image, list(self.crop))
 
     def finish(self, batch: Tensor, ids: Sequence[int]) -> Tensor:
-        """Scale, transform and normalise a batch of floats, in place."""
-        if self.channels is not None:
+        """Scale, transform and normalise a batch of what `prepare` gave, or of arrays, in place."""
+        if published := self.published:
+            as_published = (self.channels, self.mean, self.std) == (
+                3,
+                published.mean,
+                published.std,
+            )
+            if as_published and self.transform is None:
+                return batch
+            batch = replace(self, mean=published.mean, std=published.std).colours(batch)
+            batch = batch[:, : self.channels].clone()
+        elif self.channels is not None:
             batch = batch.div_(255)
         if self.transform is not None:
             batch = self.transform(batch, ids)
@@ -118,7 +151,9 @@ class Preprocessing:
     def describe(self) -> str:
         """One sentence with every step."""
         steps = [f"read as {_READ_AS[self.channels]}"]
-        if isinstance(self.resize, int):
+        if self.published and self.published_geometry:
+            steps.append(f"resized ({self.published.geometry}, {self.interpolation})")
+        elif isinstance(self.resize, int):
             steps.append(f"resized to a shorter side of {self.resize} ({self.interpolation})")
         elif self.resize is not None:
             steps.append(f"resized to {self.resize[0]}×{self.resize[1]} ({self.interpolation})")
@@ -134,11 +169,18 @@ class Preprocessing:
         if {*self.mean} != {0} or {*self.std} != {1}:
             last = f"normalised with mean {_listed(self.mean)} and std {_listed(self.std)}"
         subject = "Inputs" if self.channels is None else "Images"
-        origin = f" (defaults from {self.origin})" if self.origin else ""
+        origin = f" (by {self.published.origin})" if self.published else ""
         return f"{subject} were {', '.join(steps)} and {last}{origin}."
 
 
 _READ_AS = {None: "arrays of numbers", 1: "greyscale", 3: "RGB"}
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    if image.mode == "F":
+        return np.asarray(image).clip(0, 255)[None]
+    values = np.frombuffer(image.tobytes(), np.uint8)
+    return values.reshape(image.height, image.width, -1).transpose(2, 0, 1)
 
 
 def _listed(values: tuple[float, ...]) -> str:

@@ -1,95 +1,114 @@
-"""The test-time preprocessing that timm and Hugging Face publish with their models."""
+"""The test-time preprocessing that timm and Hugging Face publish with their models. It is the
+libraries' own code that runs."""
 
-import math
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
-from cl_interp.data.preprocessing import Preprocessing
+from cl_interp.data.preprocessing import Preprocessing, Published
 from cl_interp.errors import InputError
 
 _REMEDY = "Give `mean`, `std` and `size` under [data]."
+_SHOWN = ("size", "crop_size", "crop_pct")
+
+
+class TimmTransform(Published):
+    """`timm.data.create_transform`, for a model's data configuration."""
+
+    def __init__(self, name: str, config: dict[str, Any]) -> None:
+        self.config, self.origin = config, f"timm's transform for {name}"
+        self.size, self.interpolation = tuple(config["input_size"][1:]), config["interpolation"]
+        self.mean, self.std = tuple(config["mean"]), tuple(config["std"])
+        self.geometry = f"size {self.size[0]}×{self.size[1]}, crop_pct {config['crop_pct']}"
+
+    def __call__(self, image: Image.Image, resize: bool, interpolation: str) -> Tensor:
+        """The model's input."""
+        from timm.data import create_transform
+
+        config = self.config | {"interpolation": interpolation}
+        if not resize:
+            config |= {"input_size": image.size[::-1], "crop_pct": 1.0, "crop_mode": "squash"}
+        return create_transform(**config)(image)
+
+    def key_parts(self) -> Any:
+        """All that its output depends on."""
+        return self.config, version("timm")
+
+
+class ImageProcessor(Published):
+    """A transformers image processor."""
+
+    def __init__(self, name: str, processor: Any) -> None:
+        self.processor, self.origin = processor, f"the image processor of {name}"
+        self.config = config = processor.to_dict()
+        self.interpolation = Image.Resampling(config.get("resample", 2)).name.lower()
+        self.geometry = ", ".join(f"{x} {config[x]}" for x in _SHOWN if config.get(x))
+        # What it makes of black and of white gives its normalisation, however that is written.
+        plain = [Image.new("RGB", (1024, 1024), colour) for colour in ("black", "white")]
+        black, white = (self(image, True, self.interpolation) for image in plain)
+        height, width = self.size = tuple(black.shape[1:])
+        low, high = (x[:, height // 2, width // 2] for x in (black, white))
+        self.mean, self.std = (
+            tuple((-low / (high - low)).tolist()),
+            tuple((1 / (high - low)).tolist()),
+        )
+
+    def __call__(self, image: Image.Image, resize: bool, interpolation: str) -> Tensor:
+        """The model's input."""
+        options: dict[str, Any] = {}
+        if interpolation != self.interpolation:
+            options["resample"] = Image.Resampling[interpolation.upper()]
+        if not resize:
+            options |= {
+                step: False for step in ("do_resize", "do_center_crop") if step in self.config
+            }
+        return self.processor(image, return_tensors="pt", **options)["pixel_values"][0]
+
+    def key_parts(self) -> Any:
+        """All that its output depends on."""
+        return self.config, type(self.processor), version("transformers")
 
 
 def timm_preprocessing(name: str, size: Any) -> Preprocessing:
-    """timm's settings. A model built for a `size` of its own gets whole images of that size."""
-    config = _timm_config(name)
-    _, height, width = config["input_size"]
-    scaled = tuple(math.floor(side / config.get("crop_pct", 0.875)) for side in (height, width))
-    keeps_shape = height == width and config.get("crop_mode") != "squash"
-    published = Preprocessing(
-        resize=scaled[0] if keeps_shape else (scaled[0], scaled[1]),
-        interpolation=config.get("interpolation", "bicubic"),
-        crop=(height, width),
-        mean=tuple(config["mean"]),
-        std=tuple(config["std"]),
-        origin=f"timm's {name}",
-    )
-    return _sized(published, size)
-
-
-def _timm_config(name: str) -> dict[str, Any]:
+    """timm's transform. A model built for a `size` of its own gets whole images of that size."""
+    import timm.data
     import timm.models
 
     try:
         if name.startswith(("hf-hub:", "hf_hub:")):
-            return timm.models.load_model_config_from_hf(name.partition(":")[2])[0]
-        config = timm.models.get_pretrained_cfg(name)
+            config = timm.models.load_model_config_from_hf(name.partition(":")[2])[0]
+        else:
+            config = (found := timm.models.get_pretrained_cfg(name)) and found.to_dict()
     except Exception as error:
         raise InputError(f"timm has no settings for {name!r} ({error}). {_REMEDY}") from error
     if config is None:
         raise InputError(f"timm publishes no preprocessing for {name!r}. {_REMEDY}")
-    return config.to_dict()
+    return _steps(TimmTransform(name, timm.data.resolve_data_config(pretrained_cfg=config)), size)
 
 
 def hub_preprocessing(name: str, size: Any) -> Preprocessing:
-    """The settings of a Hugging Face model's image processor."""
+    """A Hugging Face model's image processor. `size` is as for timm."""
     try:
         from transformers import AutoImageProcessor
 
-        config = AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
+        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"{name} has no image processor ({error!s:.200}). {_REMEDY}") from error
-    resize = _sides(config["size"]) if config.get("do_resize") else None
-    crop = _sides(config["crop_size"]) if config.get("do_center_crop") else None
-    if isinstance(resize, int) and config.get("crop_pct"):
-        # ConvNeXt's processor, which ResNets share, crops below 384 pixels and squashes above.
-        square = (resize, resize)
-        resize, crop = (
-            (int(resize / config["crop_pct"]), square) if resize < 384 else (square, None)
-        )
-    if (
-        config.get("rescale_offset")
-        or config.get("include_top")
-        or config.get("do_flip_channel_order")
-    ):
-        raise InputError(f"The image processor of {name} needs a `transform`. {_REMEDY}")
-    unit = 255 * (config["rescale_factor"] if config.get("do_rescale") else 1)
-    normalised = config.get("do_normalize")
-    mean, std = (config["image_mean"], config["image_std"]) if normalised else (0, 1)
-    published = Preprocessing(
-        resize=resize,
-        interpolation=Image.Resampling(config.get("resample", 2)).name.lower(),
-        crop=(crop, crop) if isinstance(crop, int) else crop,
-        crop_rounds_down=True,
-        mean=_per_channel(mean, unit),
-        std=_per_channel(std, unit),
-        origin=f"the image processor of {name}",
+    return _steps(ImageProcessor(name, processor), size)
+
+
+def _steps(published: Published, size: Any) -> Preprocessing:
+    steps = Preprocessing(
+        published=published,
+        published_geometry=True,
+        interpolation=published.interpolation,
+        mean=published.mean,
+        std=published.std,
     )
-    return _sized(published, size)
-
-
-def _sides(size: dict[str, int]) -> int | tuple[int, int]:
-    return size.get("shortest_edge") or (size["height"], size["width"])
-
-
-def _per_channel(values: Any, unit: float) -> tuple[float, ...]:
-    return tuple(x / unit for x in (values if isinstance(values, list | tuple) else [values]))
-
-
-def _sized(published: Preprocessing, size: Any) -> Preprocessing:
-    sides = tuple(size) if isinstance(size, list) else (size, size)
-    if size is None or sides == (published.crop or published.resize):
-        return published
-    return replace(published, resize=(sides[0], sides[1]), crop=None)
+    height, width = size if isinstance(size, list) else (size, size)
+    if size is None or (height, width) == published.size:
+        return steps
+    return replace(steps, published_geometry=False, resize=(height, width))

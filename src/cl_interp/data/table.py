@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,6 @@ from cl_interp.errors import InputError
 from cl_interp.keys import key_of
 
 _BLOCK = 32
-_NOTES = ("origin", "guessed")
-"""The fields of a `Preprocessing` that change no image."""
 
 
 class TableExamples(Examples):
@@ -52,7 +51,7 @@ class TableExamples(Examples):
             content: Any = self._arrays(ids)
         else:
             content = self._each(ids, lambda cell: key_of(encoded(cell)))
-        settings = {name: value for name, value in vars(steps).items() if name not in _NOTES}
+        settings = replace(steps, guessed=frozenset())  # which changes no image
         return key_of(content, self.labels[list(rows)], settings, PIL.__version__)
 
     def alternatives(self) -> dict[str, Examples]:
@@ -71,16 +70,17 @@ class TableExamples(Examples):
 
     def _images(self, ids: list[int], channels: int) -> Tensor:
         def pixels(cell: Any) -> np.ndarray:
-            return self.preprocessing.pixels(decode(encoded(cell), channels))
+            return self.preprocessing.prepare(decode(encoded(cell), channels))
 
-        size = self._each(ids[:1], pixels)[0].shape[:2]
-        batch = torch.empty(len(ids), channels, *size, dtype=torch.float32)
+        size = self._each(ids[:1], pixels)[0].shape[1:]
+        planes = 3 if self.preprocessing.published else channels
+        batch = torch.empty(len(ids), planes, *size, dtype=torch.float32)
 
         def fill(start: int) -> None:
             images = self._each(ids[start : start + _BLOCK], pixels)
-            self._require_one_shape([size, *(x.shape[:2] for x in images)], "Set `size` in [data].")
+            self._require_one_shape([size, *(x.shape[1:] for x in images)], "Set `size` in [data].")
             for slot, image in zip(batch.numpy()[start:], images, strict=False):
-                slot[:] = image.transpose(2, 0, 1)
+                slot[:] = image
 
         # Decoding and resizing release the GIL; on tiny images, handing it over costs more.
         is_tiny = max(len(self._each(ids[:1], encoded)[0]), batch[0].numel()) < 2**14

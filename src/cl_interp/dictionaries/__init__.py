@@ -1,1 +1,1 @@
-"""The second stage: one dictionary for each site, over all checkpoints and tasks."""
+"""One dictionary of features for each site, over all checkpoints and tasks."""

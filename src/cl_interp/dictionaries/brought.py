@@ -60,7 +60,7 @@ def encoder_of(coder: Any, site: Site, reads: Sequence[int] | None) -> Encoder:
             f"The dictionary reads {count} checkpoints. Under [dictionary], list {count} of 0 to "
             f"{known[-1]} as `checkpoints`, in the order that it was trained on."
         )
-    encoder = Encoder(coder.to(site.context.device) if ours else coder, reads)
+    encoder = Encoder(coder.to(site.store.device) if ours else coder, reads)
     if encoder.size > MAX_LATENTS:
         raise InputError(f"The dictionary has {encoder.size} latents; the limit is {MAX_LATENTS}.")
     return encoder

@@ -8,9 +8,9 @@ from torch import Tensor
 
 import crosscoders
 from cl_interp.data.sampling import shuffled
-from cl_interp.dictionaries.dictionary import Dictionary, Reading
+from cl_interp.dictionaries.batches import Batches
+from cl_interp.dictionaries.dictionary import Dictionary, ProbeScores
 from cl_interp.dictionaries.encoder import Encoder
-from cl_interp.dictionaries.rows import Rows
 from cl_interp.features.recovery import ProbeFitter, recovery
 from cl_interp.features.stability import stability
 from cl_interp.store.site import Selection, Site
@@ -20,7 +20,7 @@ FEWEST_FIRINGS = 5
 PROBE_ROWS, TEST_ROWS = 2**14, 2**13
 
 
-def describe(
+def dictionary_of(
     site: Site,
     encoder: Encoder,
     halves: Sequence[Encoder],
@@ -29,47 +29,47 @@ def describe(
 ) -> Dictionary:
     """The dictionary of `encoder`'s latents on these training images. `halves` are two encoders
     that were fitted to disjoint halves of them, or none."""
-    rows, tasks = Rows(site, "train", images, offsets), site.context.layout.tasks
+    rows, tasks = Batches(site, "train", images, offsets), site.store.layout.tasks
     scale, usage = _scales(rows, encoder, len(tasks))
     directions = offsets.new_zeros(0, len(offsets), offsets.shape[2])
     if encoder.size:
         directions, _ = crosscoders.least_squares((z * scale, h) for z, h in rows.encoded(encoder))
     train, test = (
-        Rows(
+        Batches(
             site, "train", site.select(tasks, "train", max(PROBE_ROWS, 32 * encoder.size)), offsets
         ),
-        Rows(site, "test", site.select(tasks, "test", TEST_ROWS), offsets),
+        Batches(site, "test", site.select(tasks, "test", TEST_ROWS), offsets),
     )
     known, wanted = train.latents(encoder) * scale, test.latents(encoder) * scale
     stable = torch.full_like(scale, torch.nan)
     if halves:
         stable = stability(known, *(train.latents(half) for half in halves))
-    readings = [
-        read_alone(train.at(s), known, test.at(s), wanted, site.context.seed)
+    probe_scores = [
+        fit_probes(train.at(s), known, test.at(s), wanted, site.store.seed)
         for s in site.checkpoints
     ]
-    tokens, directions = site.context.manifest.tokens, directions.transpose(0, 1).contiguous()
-    return Dictionary(encoder, tokens, offsets, scale, directions, usage, stable, readings)
+    tokens, directions = site.store.manifest.tokens, directions.transpose(0, 1).contiguous()
+    return Dictionary(encoder, tokens, offsets, scale, directions, usage, stable, probe_scores)
 
 
-def read_alone(
+def fit_probes(
     train: Float[Tensor, "row width"],
     known: Float[Tensor, "row feature"],
     test: Float[Tensor, "test width"],
     wanted: Float[Tensor, "test feature"],
     seed: int,
-) -> Reading:
+) -> ProbeScores:
     """Fit probes for the `known` latents to one checkpoint, and score them on the `wanted`."""
     fit = ProbeFitter(train)
     probes, blind = (
         fit(known),
         fit(known.index_select(0, shuffled(len(known), seed).to(train.device))),
     )
-    return Reading(probes, recovery(probes, test, wanted), recovery(blind, test, wanted))
+    return ProbeScores(probes, recovery(probes, test, wanted), recovery(blind, test, wanted))
 
 
 def _scales(
-    rows: Rows, encoder: Encoder, tasks: int
+    rows: Batches, encoder: Encoder, tasks: int
 ) -> tuple[Float[Tensor, " feature"], Float[Tensor, "task feature"]]:
     """The factors that give the latents unit RMS, and their RMS on each task after that."""
     owners = torch.cat([torch.full((len(x),), t) for x, t in zip(rows, rows.tasks, strict=True)])

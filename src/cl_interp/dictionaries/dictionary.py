@@ -15,7 +15,7 @@ from cl_interp.store.shards import Shard
 
 
 @dataclass(frozen=True)
-class Reading:
+class ProbeScores:
     """What one checkpoint, alone, tells of the features."""
 
     probes: Probes
@@ -43,7 +43,7 @@ class Dictionary:
     """Each feature's RMS on each task's training images."""
     stability: Float[Tensor, " feature"]
     """NaN in a dictionary that the user brought."""
-    readings: Sequence[Reading]
+    probe_scores: Sequence[ProbeScores]
     """One for each checkpoint."""
 
     @property
@@ -64,7 +64,7 @@ class Dictionary:
         self, activations: Float[Tensor, "image position width"], checkpoint: int
     ) -> Float[Tensor, "image position feature"]:
         """The features' values as predicted from one checkpoint alone."""
-        probes = self.readings[checkpoint].probes
+        probes = self.probe_scores[checkpoint].probes
         return self._at_positions(probes(self._read(activations, checkpoint)))
 
     def _read(self, activations: Tensor, checkpoint: int) -> Tensor:
@@ -82,7 +82,7 @@ class Dictionary:
     def to_shard(self) -> Shard:
         """All but the encoder, as the store holds it."""
         tensors = {f"own/{name}": x for name, x in vars(self).items() if torch.is_tensor(x)}
-        for checkpoint, reading in enumerate(self.readings):
+        for checkpoint, reading in enumerate(self.probe_scores):
             for part, values in vars(reading).items():
                 tensors |= {f"{checkpoint}/{part}/{name}": x for name, x in vars(values).items()}
         return Shard({name: x.clone() for name, x in tensors.items()}, {"tokens": self.tokens})
@@ -91,12 +91,14 @@ class Dictionary:
     def from_shard(cls, shard: Shard, encoder: Encoder, device: torch.device) -> "Dictionary":
         """The inverse of `to_shard`."""
         tensors = {name: x.to(device, copy=True) for name, x in shard.tensors.items()}
-        readings = [
-            Reading(
+        probe_scores = [
+            ProbeScores(
                 Probes(**under(tensors, f"{checkpoint}/probes/")),
                 Recovery(**under(tensors, f"{checkpoint}/recovery/")),
                 Recovery(**under(tensors, f"{checkpoint}/shuffled/")),
             )
             for checkpoint in range(len(tensors["own/directions"]))
         ]
-        return cls(encoder, shard.meta["tokens"], **under(tensors, "own/"), readings=readings)
+        return cls(
+            encoder, shard.meta["tokens"], **under(tensors, "own/"), probe_scores=probe_scores
+        )

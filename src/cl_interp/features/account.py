@@ -55,7 +55,7 @@ class Account:
 
 
 @dataclass(frozen=True)
-class Side:
+class CheckpointState:
     """One checkpoint's view of some examples, in the units of the earlier checkpoint."""
 
     activations: Float[Tensor, "image position width"]
@@ -74,40 +74,40 @@ class Unchanged(NamedTuple):
     drift: bool = False
 
 
-def mixtures(
-    before: Side,
-    after: Side,
+def coalitions(
+    before: CheckpointState,
+    after: CheckpointState,
     predicted: Float[Tensor, "image position width"],
     unchanged: Unchanged,
 ) -> Float[Tensor, "2 2 2 image"]:
-    """The score of each mixture of the two checkpoints. The axes are `MISALIGNMENTS`.
+    """The score of each coalition of the two checkpoints. The axes are `MISALIGNMENTS`.
 
     Index 1 takes the later checkpoint's mean, readout, or centred activations. Index 0 takes the
     earlier one's mean or readout, or `predicted`: its centred activations as predicted from the
     later ones. Versions that are `unchanged` share one evaluation, so they differ by exactly zero.
     """
-    sides = (before, after)
+    states = (before, after)
 
     @cache
     def score(mean: int, readout: int, centred: int) -> Tensor:
         if mean and centred and (readout or (unchanged.shift and unchanged.drift)):
-            return sides[readout].real
+            return states[readout].real
         h = after.activations - after.mean if centred else predicted
-        return sides[readout].score(h + sides[mean].mean)
+        return states[readout].score(h + states[mean].mean)
 
     versions = ((1, 1) if same else (0, 1) for same in unchanged)
     return torch.stack([score(*corner) for corner in product(*versions)]).unflatten(0, (2, 2, 2))
 
 
-def shapley(value: Float[Tensor, "*swap image"]) -> Float[Tensor, "image swaps"]:
-    """Each swap's Shapley value in the fall of `value`, for each image.
+def shapley(value: Float[Tensor, "*player image"]) -> Float[Tensor, "image players"]:
+    """Each player's Shapley value in the fall of `value`, for each image.
 
-    Sums of whole numbers are divided last, so a swap that changes nothing gets exactly zero.
+    Sums of whole numbers are divided last, so a player that changes nothing gets exactly zero.
     """
-    swaps = value.ndim - 1
-    others = [sum(chosen) for chosen in product((0, 1), repeat=swaps - 1)]
-    orders = torch.tensor([factorial(n) * factorial(swaps - 1 - n) for n in others]).to(value)
-    falls = [value.select(swap, 0) - value.select(swap, 1) for swap in range(swaps)]
+    players = value.ndim - 1
+    others = [sum(chosen) for chosen in product((0, 1), repeat=players - 1)]
+    orders = torch.tensor([factorial(n) * factorial(players - 1 - n) for n in others]).to(value)
+    falls = [value.select(player, 0) - value.select(player, 1) for player in range(players)]
     return torch.stack([orders @ x.reshape(len(orders), -1) for x in falls], 1) / orders.sum()
 
 
@@ -123,11 +123,11 @@ class Scores:
     """The earlier readout's, on its activations as predicted from the later ones."""
     optimistic: Float[Tensor, " image"]
     """The same with a prediction that was fitted to these examples too."""
-    mixed: Float[Tensor, "2 2 2 image"] | None = None
-    """As `mixtures` gives them."""
+    coalition_scores: Float[Tensor, "2 2 2 image"] | None = None
+    """As `coalitions` gives them."""
 
 
-def draw_up(scores: Scores, seed: int = 0) -> Account:
+def decompose(scores: Scores, seed: int = 0) -> Account:
     """The account, with bootstrap intervals over the examples.
 
     A prediction fitted to few examples makes degradation look larger than it is. Its interval
@@ -141,12 +141,12 @@ def draw_up(scores: Scores, seed: int = 0) -> Account:
         "misalignment": scores.recovered - within[1],
         "degradation": within[0] - scores.recovered,
     }
-    if scores.mixed is not None:
-        values |= dict(zip(MISALIGNMENTS, shapley(scores.mixed.double()).T, strict=True))
+    if scores.coalition_scores is not None:
+        values |= dict(zip(MISALIGNMENTS, shapley(scores.coalition_scores.double()).T, strict=True))
     slack = scores.optimistic - scores.recovered
     signs = {"degradation": -1, "misalignment": 1, "drift": 1}
-    hopeful = {name: x + signs.get(name, 0) * slack for name, x in values.items()}
-    plain, other = estimates(values, seed), estimates(hopeful, seed)
+    shifted = {name: x + signs.get(name, 0) * slack for name, x in values.items()}
+    plain, other = estimates(values, seed), estimates(shifted, seed)
     return Account(
         **{
             name: Estimate(x.value, min(x.low, other[name].low), max(x.high, other[name].high))

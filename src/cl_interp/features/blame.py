@@ -1,27 +1,20 @@
-"""Margins, and each feature's part in their fall."""
+"""Blame: each feature's part in the fall of the margin, by gradient × activation."""
+
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from cl_interp.models.readouts import Readout
+from cl_interp.metrics import Metric
 
-
-def margin(
-    logits: Float[Tensor, "image output"],
-    targets: Int[Tensor, " image"],
-    choices: Int[Tensor, " choice"],
-) -> Float[Tensor, " image"]:
-    """The right class's logit minus the strongest wrong one's among `choices`."""
-    own = logits.gather(1, targets[:, None])[:, 0]
-    if len(choices) == 1:
-        return 0 * own
-    rivals = logits[:, choices].masked_fill(choices == targets[:, None], -torch.inf)
-    return own - rivals.max(1).values
+SHOWN = 10
+"""How many of the most blamed features the report shows, and restores one at a time."""
 
 
 def margin_gradients(
-    readout: Readout,
+    metric: Metric,
+    readout: Callable[[Tensor], Tensor],
     activations: Float[Tensor, "image position width"],
     targets: Int[Tensor, " image"],
     *choices: Int[Tensor, " _"],
@@ -33,13 +26,13 @@ def margin_gradients(
         gradients: dict[tuple[int, ...], Tensor] = {}
         for among in choices:
             if (key := tuple(among.tolist())) not in gradients:
-                total = margin(logits, targets, among).sum()
+                total = metric.margin(logits, targets, among).sum()
                 gradients[key] = torch.autograd.grad(total, h, retain_graph=True)[0]
     return [gradients[tuple(among.tolist())] for among in choices]
 
 
 def contrast_gradients(
-    readout: Readout,
+    readout: Callable[[Tensor], Tensor],
     activations: Float[Tensor, "image position width"],
     targets: Int[Tensor, " image"],
     choices: Int[Tensor, " choice"],
@@ -65,6 +58,6 @@ def support(
 def class_readouts(
     weight: Float[Tensor, "output width"], choices: Int[Tensor, " choice"]
 ) -> Float[Tensor, "choice width"]:
-    """Each class's row of a linear head, minus the mean row of its rivals."""
+    """Each class's row of a linear head, minus the mean row of its competitors."""
     rows = weight[choices]
     return rows - (rows.sum(0) - rows) / max(len(choices) - 1, 1)

@@ -50,7 +50,7 @@ def fates(change: Changes) -> list[str]:
     """Each feature's fate: that of the first rule that it meets.
 
     Strength and recoverability come first, because angles and capacity cannot tell fading from
-    turning. A measured feature is a mixture of true ones, so it turns when some of them fade, and
+    turning. A measured feature is a coalition of true ones, so it turns when some of them fade, and
     it shortens somewhat when they turn apart. Only fading loses information.
     """
     weaker = change.strength < CHANGED

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 from scipy.stats import rankdata
 from torch import Tensor
 
-from cl_interp.features.regression import Ridge
+from cl_interp.features.regression import RidgeRegression
 
 KNOWN = 0.1
 """The recoverability above chance from which a checkpoint counts as holding a feature."""
@@ -41,7 +41,7 @@ class ProbeFitter:
     def __init__(self, rows: Float[Tensor, "row width"]) -> None:
         order = torch.arange(len(rows), device=rows.device)
         self._held, self._fitted = order[order % 5 == 0], order[order % 5 > 0]
-        self._ridge, self._held_rows = Ridge(rows[self._fitted]), rows[self._held]
+        self._ridge, self._held_rows = RidgeRegression(rows[self._fitted]), rows[self._held]
 
     def __call__(self, latents: Float[Tensor, "row feature"]) -> Probes:
         """Probes for these latents, dense or sparse."""

@@ -23,14 +23,14 @@ class Affine:
 
 
 @dataclass(frozen=True)
-class Fitted:
+class RidgeFit:
     """A regression, with an estimate of its mean squared error on new rows."""
 
     predict: Affine
     error: float
 
 
-class Ridge:
+class RidgeRegression:
     """Regressions of any targets on one set of rows, which is decomposed once."""
 
     def __init__(self, rows: Float[Tensor, "row input"]) -> None:
@@ -43,7 +43,7 @@ class Ridge:
         self._axes = x.T @ axes / self._variances.sqrt() if wide else axes
         self._penalties = variances[-1].clamp_min(1e-200) * _PENALTIES.to(x)[:, None]
 
-    def fit(self, targets: Float[Tensor, "row output"], each: bool = False) -> Fitted:
+    def fit(self, targets: Float[Tensor, "row output"], each: bool = False) -> RidgeFit:
         """The regression with the best penalty: one for `each` target, or one for them all."""
         moments, squares = self._moments(targets)
         gains = 1 / (self._variances + self._penalties)
@@ -56,7 +56,7 @@ class Ridge:
         )
         best = (errors if each else errors.sum(1, keepdim=True).expand_as(errors)).argmin(0)
         error = float(errors.gather(0, best[None]).sum())
-        return Fitted(self._affine(gains[best].T * moments, targets), error)
+        return RidgeFit(self._affine(gains[best].T * moments, targets), error)
 
     def least_squares(self, targets: Float[Tensor, "row output"]) -> Affine:
         """The regression with next to no penalty."""
@@ -81,7 +81,7 @@ def predict_earlier(
     The penalty pulls it towards the identity or towards zero, whichever predicts better. An
     `optimistic` one has no penalty: on its own rows it does better than any map does on new ones.
     """
-    ridge = Ridge(later)
+    ridge = RidgeRegression(later)
     if optimistic:
         return ridge.least_squares(earlier)
     plain, change = ridge.fit(earlier), ridge.fit(earlier - later)

@@ -3,12 +3,12 @@
 import re
 
 from cl_interp.errors import InputError
-from cl_interp.models.network import Network
+from cl_interp.models.model import Model
 
 DEPTH = "depth"
 
 
-def depth_sites(network: Network) -> list[str]:
+def depth_sites(network: Model) -> list[str]:
     """The longest series of numbered sibling modules, at the shallowest level that has one, whose
     members each cut the network."""
     series: dict[str, list[str]] = {}

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from cl_interp.errors import InputError, suggest
+from cl_interp.models.hooks import Hook, HookInstaller, hooked, input_of, shared_input_of
 from cl_interp.models.outputs import logits_of
 from cl_interp.models.sites import evaluating
-from cl_interp.models.taps import Edit, Tap, input_of, shared_input_of, tapped
 
 
-def features_tap(model: nn.Module, head: list[str]) -> Tap:
+def features_installer(model: nn.Module, head: list[str]) -> HookInstaller:
     """The input of the modules that make up the head."""
     return shared_input_of([model.get_submodule(path) for path in head])
 
@@ -49,7 +49,7 @@ def find_head(model: nn.Module, inputs: Tensor, named: str | None = None) -> lis
 
 
 def _logits_from(model: nn.Module, inputs: Tensor, head: list[str], features: Tensor) -> Tensor:
-    with tapped({"features": (features_tap(model, head), lambda _: features.clone())}):
+    with hooked({"features": (features_installer(model, head), lambda _: features.clone())}):
         return logits_of(model(inputs))
 
 
@@ -63,8 +63,8 @@ def _vector_readers(
         raise InputError(f"`head` is {named!r}, which is not a module. {suggest(named, modules)}")
     groups: list[tuple[Tensor, list[str]]] = []
 
-    def note(path: str) -> Edit:
-        def edit(x: Tensor) -> Tensor:
+    def note(path: str) -> Hook:
+        def hook(x: Tensor) -> Tensor:
             if (
                 x.ndim >= 2
                 and x.numel() == len(inputs) * max(x.shape[1:])
@@ -77,14 +77,14 @@ def _vector_readers(
                     same.append(path)
             return x
 
-        return edit
+        return hook
 
     wanted = {
         path: module
         for path, module in modules.items()
         if (_has_matrix(module) if named is None else path == named or _inside(path, named))
     }
-    with tapped({path: (input_of(module), note(path)) for path, module in wanted.items()}):
+    with hooked({path: (input_of(module), note(path)) for path, module in wanted.items()}):
         model(inputs)
     return groups if named is None else groups[:1]
 

@@ -9,7 +9,7 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from cl_interp.errors import InputError
-from cl_interp.models.heads import features_tap, find_head
+from cl_interp.models.heads import features_installer, find_head
 from cl_interp.models.sites import FEATURES, Sites
 
 
@@ -35,7 +35,7 @@ class HookedModel(HookedRootModule):
     def _point(self, site: str) -> HookPoint:
         if site not in self.hook_dict:
             if site != FEATURES:
-                Sites(self.model).tap(site)
+                Sites(self.model).installer(site)
             self.hook_dict[site] = HookPoint()
             self.hook_dict[site].name = site
         return self.hook_dict[site]
@@ -43,19 +43,21 @@ class HookedModel(HookedRootModule):
     def _sites(self, inputs: Tensor) -> Sites:
         if self._head_paths is None:
             # The search needs inputs that differ, even when the caller brings a single one.
-            probe = inputs[:4] if len(inputs) > 1 else inputs.repeat_interleave(2, 0)
-            probe = probe.detach().clone()
-            probe[0] = probe[0].flip(-1) // 2 if not probe.is_floating_point() else 0.5 - probe[0]
-            self._head_paths = find_head(self.model, probe, self.head)
-        return Sites(self.model, features_tap(self.model, self._head_paths))
+            examples = inputs[:4] if len(inputs) > 1 else inputs.repeat_interleave(2, 0)
+            examples = examples.detach().clone()
+            examples[0] = (
+                examples[0].flip(-1) // 2 if not examples.is_floating_point() else 0.5 - examples[0]
+            )
+            self._head_paths = find_head(self.model, examples, self.head)
+        return Sites(self.model, features_installer(self.model, self._head_paths))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own output, with every hook applied."""
         points = {site: point for site, point in self.hook_dict.items() if point.has_hooks()}
         sites = self._sites(_first(args, kwargs)) if FEATURES in points else Sites(self.model)
         # The copies keep later in-place operations away from what a hook has seen.
-        edits = {site: lambda x, p=point: p(x.clone()).clone() for site, point in points.items()}
-        return sites.run(edits, *args, optional=frozenset(points) - set(self._named), **kwargs)
+        hooks = {site: lambda x, p=point: p(x.clone()).clone() for site, point in points.items()}
+        return sites.run(hooks, *args, optional=frozenset(points) - set(self._named), **kwargs)
 
     def add_hook(self, name: str | Callable[[str], bool], *args: Any, **kwargs: Any) -> None:
         """Add a hook that stays until `reset_hooks`."""

@@ -21,6 +21,8 @@ from cl_interp.report.theme import (
     series_colours,
     themed,
 )
+from cl_interp.report.units import POINTS, factor, level, level_unit
+from cl_interp.result_files.description import Units
 
 _WHOLE = {"dtick": 1, "showgrid": False, "zeroline": False}
 
@@ -46,13 +48,14 @@ def accuracy_matrix(accuracy: Sequence[Sequence[float | None]]) -> go.Figure:
     return figure.update_xaxes(_WHOLE).update_yaxes(_WHOLE, autorange="reversed")
 
 
-def waterfall(account: Mapping[str, Any]) -> go.Figure:
-    """From the accuracy before to the accuracy after, one cause at a time."""
-    before, after = 100 * account["accuracy_before"], 100 * account["accuracy_after"]
+def waterfall(account: Mapping[str, Any], units: Units) -> go.Figure:
+    """From the score before to the score after, one cause at a time."""
+    scale, digits = factor(units), 1 if units.unit == POINTS.unit else 3
+    before, after = scale * account["accuracy_before"], scale * account["accuracy_after"]
     causes = PARTS if pd.isna(account["drift"]) else CAUSES
-    falls = pd.Series({cause: 100 * account[cause] for cause in causes})
+    falls = pd.Series({cause: scale * account[cause] for cause in causes})
     low, high = (
-        pd.Series({c: 100 * account[f"{c}_{end}"] for c in causes}) for end in ("low", "high")
+        pd.Series({c: scale * account[f"{c}_{end}"] for c in causes}) for end in ("low", "high")
     )
     levels = before - falls.cumsum()
     ends = go.Bar(x=["before", "after"], y=[before, after], marker_color="#c5ccd3", hoverinfo="x+y")
@@ -73,20 +76,23 @@ def waterfall(account: Mapping[str, Any]) -> go.Figure:
         x=["before", *causes, "after"],
         y=[before, *(levels + falls - low.clip(upper=0)), after],
         text=[
-            f"{before:.0f}%",
-            *(f"{0 - x:+.1f}".replace("-", "−") if x else "0" for x in falls),
-            f"{after:.0f}%",
+            level(account["accuracy_before"], units),
+            *(f"{0 - x:+.{digits}f}".replace("-", "−") if x else "0" for x in falls),
+            level(account["accuracy_after"], units),
         ],
         mode="text",
         textposition="top center",
         cliponaxis=False,
         hoverinfo="skip",
     )
-    figure = themed(ends, steps, labels, y="accuracy (%)", showlegend=False, barmode="overlay")
+    title = f"{literal(units.name)} ({literal(level_unit(units))})"
+    figure = themed(ends, steps, labels, y=title, showlegend=False, barmode="overlay")
     return figure.update_xaxes(categoryorder="array", categoryarray=["before", *causes, "after"])
 
 
-def stacked_causes(causes: pd.DataFrame, x: str, columns: Sequence[str] | None = None) -> go.Figure:
+def stacked_causes(
+    causes: pd.DataFrame, x: str, columns: Sequence[str] | None = None, *, units: Units = POINTS
+) -> go.Figure:
     """A bar of causes for each row, which the index names, with the net loss as a marker.
 
     By default the `columns` drawn are the five causes, and `misalignment` where it is not split.
@@ -100,7 +106,7 @@ def stacked_causes(causes: pd.DataFrame, x: str, columns: Sequence[str] | None =
     bars = [
         go.Bar(
             x=names,
-            y=(100 * causes[cause]).tolist(),
+            y=(factor(units) * causes[cause]).tolist(),
             name=literal(cause),
             marker_color=CAUSE_COLOURS.get(cause) or next(spare),
         )
@@ -108,7 +114,7 @@ def stacked_causes(causes: pd.DataFrame, x: str, columns: Sequence[str] | None =
     ]
     lost = go.Scatter(
         x=names,
-        y=(100 * causes["lost"]).tolist(),
+        y=(factor(units) * causes["lost"]).tolist(),
         name="net loss",
         mode="markers",
         marker={
@@ -118,8 +124,11 @@ def stacked_causes(causes: pd.DataFrame, x: str, columns: Sequence[str] | None =
             "line": {"color": "white", "width": 1},
         },
     )
-    figure = themed(*bars, lost, x=x, y="accuracy lost (points)", barmode="relative", height=380)
-    return figure.update_xaxes(type="category").update_yaxes(hoverformat=".1f")
+    title = literal(f"{units.name} lost ({units.unit})")
+    figure = themed(*bars, lost, x=x, y=title, barmode="relative", height=380)
+    return figure.update_xaxes(type="category").update_yaxes(
+        hoverformat=".1f" if units.unit == POINTS.unit else ".3f"
+    )
 
 
 def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: str) -> go.Figure:
@@ -144,15 +153,16 @@ def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: s
     return figure.update_xaxes(_WHOLE)
 
 
-def restoration_curves(table: pd.DataFrame, x: str, goal: float) -> go.Figure:
-    """Accuracy within the task by the number of features edited, for blame and its controls."""
+def restoration_curves(table: pd.DataFrame, x: str, goal: float, units: Units) -> go.Figure:
+    """The score within the task by the number of features edited, for blame and its controls."""
     styles = {
         "blame": ("most blamed", BLUE),
         "variance": ("most variance", ORANGE),
         "random": ("random", GREY),
         "shuffled": ("wrong images", GREEN),
     }
-    scores = (100 * table.pivot(index="features", columns="order", values="task_accuracy")).round(2)
+    scores = table.pivot(index="features", columns="order", values="task_accuracy")
+    scores = (factor(units) * scores).round(2 if units.unit == POINTS.unit else 4)
     lines = [
         go.Scatter(
             x=scores.index.astype(str).tolist(),
@@ -163,5 +173,6 @@ def restoration_curves(table: pd.DataFrame, x: str, goal: float) -> go.Figure:
         )
         for order, (name, colour) in styles.items()
     ]
-    figure = themed(*lines, x=x, y="accuracy within the task (%)").update_xaxes(type="category")
-    return figure.add_hline(100 * goal, line={"dash": "dot", "width": 1, "color": INK})
+    title = literal(f"{units.name} within the task ({level_unit(units)})")
+    figure = themed(*lines, x=x, y=title).update_xaxes(type="category")
+    return figure.add_hline(factor(units) * goal, line={"dash": "dot", "width": 1, "color": INK})

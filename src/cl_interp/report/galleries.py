@@ -10,24 +10,25 @@ from torch import Tensor
 
 from cl_interp.features.stability import STABLE
 from cl_interp.report.page import Gallery, Strip
-from cl_interp.store.context import Context
+from cl_interp.result_files.thumbnails import Thumbnails
+from cl_interp.store.manifest import Manifest
 
 _HEAT = torch.tensor([255.0, 200.0, 0.0]).view(3, 1, 1)
 
 
 def feature_gallery(
-    context: Context, thumbnails: Tensor, shown: pd.DataFrame, faces: pd.DataFrame
+    manifest: Manifest, thumbnails: Thumbnails, shown: pd.DataFrame, examples: pd.DataFrame
 ) -> Gallery:
     """Each feature's top images and, at an inner site, its heat maps before and after."""
     strips, mapped = [], False
     for feature in shown.itertuples():
-        top = faces[faces.feature == feature.feature]
-        images, labels = thumbnails[top.row.tolist()], context.rows(feature.task, "test").labels
-        names = [context.layout.names[label] for label in labels[top.row.tolist()].tolist()]
+        top = examples[examples.feature == feature.feature]
+        chosen = thumbnails.at(top.row.tolist())
+        images, names = chosen.pixels, [manifest.names[label] for label in chosen.labels.tolist()]
         strips.append(
             Strip(f"Feature {feature.feature}: {feature.fate}", images, names, _note(feature))
         )
-        grid = context.manifest.sites[feature.site].grid
+        grid = manifest.sites[feature.site].grid
         if grid and len(top) and "heat_before" in top and top.heat_before.notna().all():
             heat = torch.tensor(np.array([list(top.heat_before), list(top.heat_after)])).float()
             heat, mapped = (heat / heat[0].max().clamp_min(1e-12)).unflatten(2, grid), True
@@ -74,7 +75,7 @@ def _overlay(
     return (0.6 * images.float().mean(1, keepdim=True) * (1 - heat) + _HEAT * heat).byte()
 
 
-def forgotten_gallery(thumbnails: Tensor, confusions: pd.DataFrame) -> Gallery:
+def forgotten_gallery(thumbnails: Thumbnails, confusions: pd.DataFrame) -> Gallery:
     """For each class, images that went from right to wrong."""
     strips = []
     for row in confusions.sort_values("forgotten", ascending=False).to_dict("records"):
@@ -83,9 +84,8 @@ def forgotten_gallery(thumbnails: Tensor, confusions: pd.DataFrame) -> Gallery:
             f"{row['forgotten']} of {row['images']} images went from right to wrong; "
             f"{row['taken_for_count']} are now taken for {row['taken_for']}."
         ) + (f" Features most to blame: {blamed}." if blamed else "")
-        strips.append(
-            Strip(row["class"], thumbnails[list(row["rows"])], list(row["rows_taken_for"]), note)
-        )
+        images = thumbnails.at(list(row["rows"])).pixels
+        strips.append(Strip(row["class"], images, list(row["rows_taken_for"]), note))
     return Gallery(
         strips, "The images whose margin fell most, each above what it is now taken for."
     )

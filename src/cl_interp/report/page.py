@@ -74,6 +74,14 @@ class Gallery(Block):
 
 
 @dataclass(frozen=True)
+class Html(Block):
+    """Blocks that `blocks_html` has rendered. Unlike all other strings, `html` is not escaped."""
+
+    html: str
+    has_figures: bool
+
+
+@dataclass(frozen=True)
 class Section(Block):
     """A title, the finding in plain words, and blocks: figures, tables, galleries, paragraphs,
     and further sections."""
@@ -94,24 +102,31 @@ def figures_in(block: Block | str) -> list[go.Figure]:
     return [block.figure] if isinstance(block, Figure) else inner
 
 
+def needs_plotly(block: Block | str) -> bool:
+    """Whether a block has a figure, at any depth."""
+    if isinstance(block, Html):
+        return block.has_figures
+    return isinstance(block, Figure) or any(map(needs_plotly, getattr(block, "blocks", ())))
+
+
+def blocks_html(section: Section) -> str:
+    """The blocks of a top-level section, as `page` renders them."""
+    macros: Any = _templates().get_template("page.html").make_module({"sections": []})
+    return "".join(macros.show(block, 3) for block in section.blocks)
+
+
 def page(title: str, sections: Sequence[Section]) -> str:
     """One HTML file that needs no network."""
     return (
         _templates()
         .get_template("page.html")
-        .render(title=title, sections=sections, draws=any(map(figures_in, sections)))
+        .render(title=title, sections=sections, draws=any(map(needs_plotly, sections)))
     )
 
 
 def notebook_frame(html: str) -> str:
     """A page inside a frame, which keeps its styles and scripts apart from a notebook's."""
     return f'<iframe srcdoc="{escape(html)}" style="width:100%;height:640px;border:0"></iframe>'
-
-
-def strict_json(value: Any) -> str:
-    """JSON with null for NaN and the infinities."""
-    loose = json.dumps(value, default=lambda array: array.tolist())
-    return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=1) + "\n"
 
 
 def _cell(value: Any, form: str | None) -> tuple[str, float | None]:

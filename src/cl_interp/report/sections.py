@@ -1,22 +1,27 @@
 """The report's own sections, from the finding to how the run was made."""
 
-from functools import cache
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 import pandas as pd
 
-from cl_interp.accounts.measuring import PAIR_COLUMNS
 from cl_interp.features.account import CAUSES
 from cl_interp.features.stability import STABLE
-from cl_interp.report import figures, sentences
+from cl_interp.report import figures
 from cl_interp.report.opening import opening
 from cl_interp.report.page import Block, Figure, Section, Table
-from cl_interp.report.summary import average_forgetting
-from cl_interp.report.task_section import task_section
-from cl_interp.store.context import Context
+from cl_interp.report.task_section import pair_of, task_section
+from cl_interp.report.units import POINTS, amount, factor
+from cl_interp.result_files.description import Units
+from cl_interp.result_files.saved import SavedResult
+from cl_interp.result_files.tables import PAIR_COLUMNS
 
 _OPEN_TASKS = 4
+_SAVED_HEAD = (
+    "Accuracies are those of each checkpoint's saved head. A method that predicts in another way, "
+    "as iCaRL and BiC do, may have logged other figures."
+)
+_OWN_CLASSIFIER = "Accuracies are those of the study's `classifier`, not of the saved heads."
 _SCENARIOS = {
     "task": "Task-incremental: a checkpoint chooses among the classes of the image's own task.",
     "class": "Class-incremental: a checkpoint chooses among all classes that it has seen.",
@@ -24,34 +29,34 @@ _SCENARIOS = {
 }
 
 
-def feature_sections(context: Context) -> list[Section]:
-    """The last of these closes the report; the analyses come before it."""
-    accounts = context.findings["features"].tables["accounts"]
+def report_sections(result: SavedResult, analyses: Sequence[Section]) -> list[Section]:
+    """The whole report, with the analyses' sections in their place."""
+    accounts = result.main_tables.accounts
     deepest = accounts.site.tolist()[-1:]
     main = accounts[accounts.site.isin(deepest)]
-    sections = [opening(context, main), _accuracy(context)]
+    sections = [opening(result, main), _accuracy(result)]
     if accounts.site.nunique() > 1:
-        sections.append(_depth(accounts))
-    if context.manifest.pairs:
-        sections += [_tasks(context, main), _quality(context)]
-    return [*sections, _provenance(context)]
+        sections.append(_depth(accounts, result.run.units))
+    if result.run.manifest.pairs:
+        sections += [_tasks(result, main), _quality(result)]
+    return [*sections, *analyses, _provenance(result)]
 
 
-def _accuracy(context: Context) -> Section:
-    accuracy = context.accuracy()
+def _accuracy(result: SavedResult) -> Section:
+    accuracy = result.summary["accuracy"]
     finding = (
         f"The last checkpoint averages {fmean(x or 0 for x in accuracy[-1]):.0%} over all tasks."
     )
-    if (forgetting := average_forgetting(accuracy)) is not None:
+    if (forgetting := result.summary["average_forgetting"]) is not None:
         finding += (
             f" Average forgetting is {100 * forgetting:.1f} points: the mean, over old tasks, of a "
             "task's best accuracy at any earlier checkpoint minus its accuracy at the last."
         )
-    caption = f"Read down a column to follow one task. {_SCENARIOS[context.layout.scenario]}"
+    caption = f"Read down a column to follow one task. {_SCENARIOS[result.summary['scenario']]}"
     return Section("Accuracy", finding, [Figure(figures.accuracy_matrix(accuracy), caption)])
 
 
-def _depth(accounts: pd.DataFrame) -> Section:
+def _depth(accounts: pd.DataFrame, units: Units) -> Section:
     by_site = accounts.groupby("site", sort=False)[["lost", "misalignment", *CAUSES]]
     profile = by_site.agg(lambda column: column.mean(skipna=False))
     # At a site, all that is not the readout's or competition has already happened.
@@ -71,37 +76,31 @@ def _depth(accounts: pd.DataFrame) -> Section:
             else "Forgetting is spread, and enters most"
         )
         finding = (
-            f"{how} at {steps.idxmax()}: {sentences.points(most)} of the {sentences.points(total)} "
-            "points lost among a task's own classes, averaged over tasks."
+            f"{how} at {steps.idxmax()}: {amount(most, units)} of the {amount(total, units)} "
+            f"{units.unit} lost among a task's own classes, averaged over tasks."
         )
     caption = (
         "The account at each site, from shallow to deep. Green is what the later layers are still "
         "to do: forgetting enters where green gives way to the other colours."
     )
-    return Section("Depth", finding, [Figure(figures.stacked_causes(profile, "site"), caption)])
-
-
-def _tasks(context: Context, main: pd.DataFrame) -> Section:
-    worst = main.nlargest(_OPEN_TASKS, "lost") if len(main) else main
-    opened = set(zip(worst.site, worst.before, worst.after, strict=True))
-    thumbnails = cache(context.thumbnails)
-    everything = (
-        context.findings["features"].tables["dictionaries"][PAIR_COLUMNS].to_dict("records")
+    return Section(
+        "Depth", finding, [Figure(figures.stacked_causes(profile, "site", units=units), caption)]
     )
 
-    def folded(pair: dict[str, Any]) -> bool:
-        return bool(opened) and (pair["site"], pair["before"], pair["after"]) not in opened
 
+def _tasks(result: SavedResult, main: pd.DataFrame) -> Section:
+    worst = main.nlargest(_OPEN_TASKS, "lost") if len(main) else main
+    opened = set(map(pair_of, worst.to_dict("records")))
+    folded = {pair: bool(opened) and pair not in opened for pair, _ in result.run.latents}
     blocks = [
-        task_section(context, pair, thumbnails(pair["task"]), folded(pair))
-        for pair in sorted(everything, key=folded)
+        task_section(result, pair, folded[pair]) for pair in sorted(folded, key=folded.__getitem__)
     ]
     return Section("Task by task", "", blocks)
 
 
-def _quality(context: Context) -> Section:
-    tables = context.findings["features"].tables
-    table = tables["dictionaries"].set_index(PAIR_COLUMNS)[["features", "stable", "l0", "fvu"]]
+def _quality(result: SavedResult) -> Section:
+    tables, unit, scale = result.main_tables, result.run.units.unit, factor(result.run.units)
+    table = tables.dictionaries.set_index(PAIR_COLUMNS)[["features", "stable", "l0", "fvu"]]
     finding = "No site has features."
     if table.features.any() and table.fvu.notna().any():
         low, high = (f"{x:.0%}" for x in table.fvu.agg(["min", "max"]))
@@ -109,44 +108,43 @@ def _quality(context: Context) -> Section:
             f"The features leave {low if low == high else f'{low} to {high}'} of a task's variance "
             "unexplained. The accounts do not depend on that."
         )
-    if len(accounts := tables["accounts"].set_index(PAIR_COLUMNS)):
+    if len(accounts := tables.accounts.set_index(PAIR_COLUMNS)):
         within = accounts.task_accuracy_before - accounts.task_accuracy_after
-        table["lost within the task (points)"] = 100 * within
-        table["covered (points)"] = 100 * accounts.covered
+        table[f"lost within the task ({unit})"] = scale * within
+        table[f"covered ({unit})"] = scale * accounts.covered
         for end in ("before", "after"):
             change = accounts[f"spliced_{end}"] - accounts[f"accuracy_{end}"]
-            table[f"spliced {end} (points)"] = 100 * change
+            table[f"spliced {end} ({unit})"] = scale * change
     names = {"l0": "active at once", "fvu": "unexplained variance"}
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
         "Each site has one dictionary, here measured on each old task's test images. A stable "
         f"feature recurs, at a correlation over {STABLE}, in dictionaries of two disjoint halves "
         "of the training images. Covered is what the earlier checkpoint loses when its features "
-        "alone change. Spliced is the change in a checkpoint's accuracy when the reconstruction "
-        "replaces its activations."
+        f"alone change. Spliced is the change in a checkpoint's {result.run.units.name} when the "
+        "reconstruction replaces its activations."
     )
-    formats = dict.fromkeys(shown.columns[5:], "z.1f")
+    formats = dict.fromkeys(shown.columns[5:], "z.1f" if unit == POINTS.unit else "z.3f")
     formats |= {"unexplained variance": ".0%", "stable": ".0f"}
     return Section("Dictionary quality", finding, [Table(shown, caption, formats)])
 
 
-def _provenance(context: Context) -> Section:
-    manifest, layout = context.manifest, context.layout
+def _provenance(result: SavedResult) -> Section:
+    manifest = result.run.manifest
     table = pd.DataFrame(
         {
             "task": task,
-            "classes": ", ".join(layout.class_names(task)),
-            "training images": len(context.rows(task, "train")),
-            "test images": len(context.rows(task, "test")),
+            "classes": ", ".join(manifest.layout.class_names(task)),
+            "training images": info.training_images,
+            "test images": info.test_images,
             "checkpoint": manifest.checkpoints[task].name,
             "loading": " ".join(manifest.checkpoints[task].notes),
         }
-        for task in layout.tasks
+        for task, info in enumerate(result.run.tasks)
     )
     blocks: list[Block | str] = [
         f"Preprocessing: {manifest.preprocessing}",
-        "Accuracies are those of each checkpoint's saved head. A method that predicts in another "
-        "way, as iCaRL and BiC do, may have logged other figures.",
+        _SAVED_HEAD if manifest.classifier == "head" else _OWN_CLASSIFIER,
         Table(table if table.loading.any() else table.drop(columns="loading")),
     ]
     return Section("How this was made", "", blocks)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cl_interp.features.account import MISALIGNMENTS, PARTS
+from cl_interp.report.units import POINTS, amount, level
+from cl_interp.result_files.description import Units
 
 SIZEABLE = 0.1
 """The share of the loss from which a cause is named."""
@@ -21,12 +23,6 @@ MEANINGS = {
 _NAMED_CLASSES = 4
 
 
-def points(share: float) -> str:
-    """A share of the test images in percentage points."""
-    text = f"{100 * share:z.0f}" if abs(share) >= 0.015 or not share else f"{100 * share:z.1f}"
-    return text.replace("-", "−")
-
-
 def listed(words: Sequence[str]) -> str:
     """ "a, b and c"."""
     return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
@@ -40,16 +36,19 @@ def task_name(task: int, classes: Sequence[str]) -> str:
     return f"Task {task} ({word if classes[0].isdigit() else ''}{listed(classes)})"
 
 
-def headline(account: Mapping[str, Any], classes: Sequence[str]) -> str:
-    """The fall in a task's accuracy, and every sizeable cause of it."""
+def headline(account: Mapping[str, Any], classes: Sequence[str], units: Units = POINTS) -> str:
+    """The fall in a task's score, and every sizeable cause of it."""
     task = task_name(account["task"], classes)
-    change = f"from {account['accuracy_before']:.0%} to {account['accuracy_after']:.0%}"
+    change = (
+        f"from {level(account['accuracy_before'], units)} to "
+        f"{level(account['accuracy_after'], units)}"
+    )
     if account["lost_high"] < 0:
         return f"{task} rose {change}: on balance nothing was forgotten."
     if account["lost_low"] <= 0:
         return f"{task} went {change}: no forgetting beyond the noise of its test images."
     parts = _sizeable(account, PARTS, account["lost"])
-    clauses = [clause for part in parts if (clause := _clause(account, part))]
+    clauses = [clause for part in parts if (clause := _clause(account, part, units))]
     return " ".join([f"{task} fell {change}.", *(clauses or ["No one cause stands out."])])
 
 
@@ -58,29 +57,32 @@ def _sizeable(account: Mapping[str, Any], causes: Sequence[str], total: float) -
     return sorted(large, key=lambda cause: -account[cause])
 
 
-def _clause(account: Mapping[str, Any], part: str) -> str:
+def _clause(account: Mapping[str, Any], part: str, units: Units) -> str:
     value, low, high = (account[f"{part}{end}"] for end in ("", "_low", "_high"))
     if high < 0:
-        return f"{part.capitalize()} eased, which gave back {points(-value)} points."
+        return f"{part.capitalize()} eased, which gave back {amount(-value, units)} {units.unit}."
     if low <= 0 < value:
-        return f"{part.capitalize()} costs at most {points(high)} points, and may cost none."
+        return (
+            f"{part.capitalize()} costs at most {amount(high, units)} {units.unit}, and may cost "
+            "none."
+        )
     if low <= 0:
         return ""
-    amount = f"{points(value)} points ({points(low)} to {points(high)})"
-    split = _split(account) if part == "misalignment" else ""
-    return f"{part.capitalize()} costs {amount}: {MEANINGS[part]}{split}."
+    size = f"{amount(value, units)} {units.unit} ({amount(low, units)} to {amount(high, units)})"
+    split = _split(account, units) if part == "misalignment" else ""
+    return f"{part.capitalize()} costs {size}: {MEANINGS[part]}{split}."
 
 
-def _split(account: Mapping[str, Any]) -> str:
+def _split(account: Mapping[str, Any], units: Units) -> str:
     total = account["misalignment"]
     if not sum(abs(account[cause]) for cause in MISALIGNMENTS) < CANCELLING * total:
         return ""
     sure = [x for x in _sizeable(account, MISALIGNMENTS, total) if account[f"{x}_low"] > 0]
-    through = [f"{MEANINGS[cause]} ({points(account[cause])})" for cause in sure]
+    through = [f"{MEANINGS[cause]} ({amount(account[cause], units)})" for cause in sure]
     return f", because of {listed(through)}" if through else ""
 
 
-def cautions(account: Mapping[str, Any]) -> list[str]:
+def cautions(account: Mapping[str, Any], units: Units) -> list[str]:
     """What else a reader must know before believing the headline."""
     found = []
     if math.isnan(account["drift"]):
@@ -91,13 +93,14 @@ def cautions(account: Mapping[str, Any]) -> list[str]:
         )
     if account["competition_low"] > 0 and account["competition"] >= SIZEABLE * account["lost"]:
         found.append(
-            f"Competition would be {points(account['competition_refitted'])} points, not "
-            f"{points(account['competition'])}, under a head refitted on all tasks' images, and "
-            f"{points(account['competition_frozen'])} had the backbone also stayed frozen."
+            f"Competition would be {amount(account['competition_refitted'], units)} {units.unit}, "
+            f"not {amount(account['competition'], units)}, under a head refitted on all tasks' "
+            f"images, and {amount(account['competition_frozen'], units)} had the backbone also "
+            "stayed frozen."
         )
     if not math.isnan(renewed := account["accuracy_batchnorm"]):
         found.append(
-            "Re-estimating BatchNorm's statistics on this task alone takes its accuracy from "
-            f"{account['accuracy_after']:.0%} to {renewed:.0%}."
+            f"Re-estimating BatchNorm's statistics on this task alone takes its {units.name} from "
+            f"{level(account['accuracy_after'], units)} to {level(renewed, units)}."
         )
     return found

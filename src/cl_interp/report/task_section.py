@@ -5,72 +5,69 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
 
-from cl_interp.accounts.restoration import SHOWN
+from cl_interp.accounts.pair import PairId
+from cl_interp.features.blame import SHOWN
 from cl_interp.features.stability import STABLE
 from cl_interp.report import figures, sentences
 from cl_interp.report.galleries import feature_gallery, forgotten_gallery
 from cl_interp.report.page import Block, Figure, Section, Table
-from cl_interp.store.context import Context
+from cl_interp.report.units import amount, level
+from cl_interp.result_files.description import Units
+from cl_interp.result_files.saved import SavedResult
+from cl_interp.result_files.tables import MainTables
 
 TABLE_ROWS, LINES = 200, 6
 FEW_FEATURES = 10
 
-Tables = Mapping[str, pd.DataFrame]
+
+def pair_of(row: Mapping[str, Any]) -> PairId:
+    """The pair that a row of one of the main tables is about."""
+    return PairId(*(row[column] for column in PairId._fields))
 
 
-def tables_of(context: Context, pair: Mapping[str, Any]) -> dict[str, pd.DataFrame]:
-    """Each table's rows about one `site`, `before` and `after`."""
-    return {
-        name: x[
-            (x.site == pair["site"]) & (x.before == pair["before"]) & (x.after == pair["after"])
-        ]
-        for name, x in context.findings["features"].tables.items()
-    }
-
-
-def task_section(
-    context: Context, pair: Mapping[str, Any], thumbnails: Tensor | None, folded: bool
-) -> Section:
+def task_section(result: SavedResult, pair: PairId, folded: bool) -> Section:
     """The account, the features and images behind it, and their causal test."""
-    own = tables_of(context, pair)
+    own, units = result.main_tables.of_pair(pair), result.run.units
+    thumbnails = result.thumbnails.get(pair.task)
     blocks: list[Block | str] = []
     finding = "A skip connection bypasses this site, so it has features but no account."
-    if len(own["accounts"]):
-        account = own["accounts"].iloc[0].to_dict()
-        finding = sentences.headline(account, context.layout.class_names(pair["task"]))
-        caption = "Each bar is the accuracy that one cause takes or gives, with its 95% interval."
+    if len(own.accounts):
+        account = own.accounts.iloc[0].to_dict()
+        finding = sentences.headline(account, result.summary["tasks"][pair.task], units)
+        caption = (
+            f"Each bar is the {units.name} that one cause takes or gives, with its 95% interval."
+        )
         blocks += [
-            " ".join(sentences.cautions(account)),
-            Figure(figures.waterfall(account), caption),
+            " ".join(sentences.cautions(account, units)),
+            Figure(figures.waterfall(account, units), caption),
         ]
-    blocks.append(f"{reproducibility(own)} {_coverage(own)}".strip())
-    if len(features := own["features"]):
+    blocks.append(f"{reproducibility(own)} {_coverage(own, units)}".strip())
+    if len(features := own.features):
         shown = _shown(own)
         if thumbnails is not None and len(shown):
-            blocks.append(feature_gallery(context, thumbnails, shown, own["faces"]))
-        blocks += _restoration(own) if len(own["restoration"]) else []
+            blocks.append(feature_gallery(result.run.manifest, thumbnails, shown, own.faces))
+        blocks += _restoration(own, units) if len(own.restoration) else []
         blocks += [*_trajectories(features, shown.feature.tolist()[:LINES]), _table(features)]
-    if thumbnails is not None and len(own["confusions"]):
-        gallery = forgotten_gallery(thumbnails, own["confusions"])
-        count = f"{own['confusions'].forgotten.sum()} went from right to wrong."
+    if thumbnails is not None and len(own.confusions):
+        gallery = forgotten_gallery(thumbnails, own.confusions)
+        count = f"{own.confusions.forgotten.sum()} went from right to wrong."
         blocks.append(Section("Forgotten images", count, [gallery], folded=len(gallery.strips) > 5))
-    title = "Task {task}, checkpoint {before} to {after}, at {site}".format_map(pair)
+    title = f"Task {pair.task}, checkpoint {pair.before} to {pair.after}, at {pair.site}"
     return Section(title, finding, [block for block in blocks if block != ""], folded)
 
 
-def _shown(own: Tables) -> pd.DataFrame:
+def _shown(own: MainTables) -> pd.DataFrame:
     """The leading features at the later checkpoint, in order: those that have top images."""
-    features = own["features"].query("checkpoint == after").set_index("feature", drop=False)
-    ranked = own["faces"].feature.unique() if len(own["faces"]) else []
+    features = own.features.query("checkpoint == after").set_index("feature", drop=False)
+    ranked = own.faces.feature.unique() if len(own.faces) else []
     shown = features.loc[[feature for feature in ranked if feature in features.index]]
     return shown[~(shown.blame <= 0)].reset_index(drop=True)
 
 
-def reproducibility(own: Tables) -> str:
+def reproducibility(own: MainTables) -> str:
     """How many of the site's features, and of those shown, recur in independent dictionaries."""
-    quality = own["dictionaries"].iloc[0]
+    quality = own.dictionaries.iloc[0]
     if not quality.features:
         return (
             "Independent fits agree on no feature at this site, so none is listed. The account "
@@ -89,52 +86,57 @@ def reproducibility(own: Tables) -> str:
     return f"{said}."
 
 
-def _coverage(own: Tables) -> str:
-    if not len(own["accounts"]) or not len(own["features"]):
+def _coverage(own: MainTables, units: Units) -> str:
+    if not len(own.accounts) or not len(own.features):
         return ""
-    account = own["accounts"].iloc[0]
+    account = own.accounts.iloc[0]
     within = account.task_accuracy_before - account.task_accuracy_after
     if account.lost_low <= 0 or math.isnan(account.covered):
         return ""
     if within < 0.01:
         return "Next to nothing is lost among the task's own classes, for the features to cover."
     return (
-        f"Among the task's own classes {sentences.points(within)} points are lost. Giving the "
+        f"Among the task's own classes {amount(within, units)} {units.unit} are lost. Giving the "
         "earlier checkpoint the later directions of all the features, and changing nothing else, "
-        f"costs {sentences.points(account.covered)}."
+        f"costs {amount(account.covered, units)}."
     )
 
 
-def _restoration(own: Tables) -> list[Block | str]:
-    account, table = own["accounts"].iloc[0], own["restoration"]
+def _restoration(own: MainTables, units: Units) -> list[Block | str]:
+    account, table = own.accounts.iloc[0], own.restoration
     restore, damage = (table[table.edit == edit] for edit in ("restore", "damage"))
     some = restore[restore.features <= SHOWN]
     scores = some.pivot(index="features", columns="order", values="task_accuracy").iloc[-1]
     said = (
         f"Giving the {scores.name} most blamed features their old directions back, from the later "
-        "checkpoint alone, takes its accuracy among the task's own classes from "
-        f"{account.task_accuracy_after:.0%} to {scores['blame']:.0%}. Those of most variance reach "
-        f"{scores['variance']:.0%}, random ones {scores['random']:.0%}, and the same features "
-        f"given to the wrong images {scores['shuffled']:.0%}."
+        f"checkpoint alone, takes its {units.name} among the task's own classes from "
+        f"{level(account.task_accuracy_after, units)} to {level(scores['blame'], units)}. Those "
+        f"of most variance reach {level(scores['variance'], units)}, random ones "
+        f"{level(scores['random'], units)}, and the same features given to the wrong images "
+        f"{level(scores['shuffled'], units)}."
     )
     if scores["blame"] < scores.drop("blame").max() - 0.01:
         said += " So blame does worse than a control here."
-    if len(gains := own["specificity"].dropna()):
+    if len(gains := own.specificity.dropna()):
         said += (
-            " Restored alone, one of them changes accuracy by "
-            f"{sentences.points(gains.accuracy_gain_firing.mean())} points on the images where it "
-            f"fires, and by {sentences.points(gains.accuracy_gain_elsewhere.mean())} elsewhere."
+            f" Restored alone, one of them changes {units.name} by "
+            f"{amount(gains.accuracy_gain_firing.mean(), units)} {units.unit} on the images where "
+            f"it fires, and by {amount(gains.accuracy_gain_elsewhere.mean(), units)} elsewhere."
         )
     lost = account.task_accuracy_before - account.task_accuracy_after
     return [
         said if scores.name and account.lost_low > 0 and lost >= 0.01 else "",
         Figure(
-            figures.restoration_curves(restore, "features restored", account.task_accuracy_before),
-            "If blame is causal, the blue line rises first towards the old accuracy (dotted).",
+            figures.restoration_curves(
+                restore, "features restored", account.task_accuracy_before, units
+            ),
+            f"If blame is causal, the blue line rises first towards the old {units.name} (dotted).",
             half=True,
         ),
         Figure(
-            figures.restoration_curves(damage, "features damaged", account.task_accuracy_after),
+            figures.restoration_curves(
+                damage, "features damaged", account.task_accuracy_after, units
+            ),
             "The converse: the same change, made to the old checkpoint, should bring it down to "
             "the dotted line.",
             half=True,

@@ -1,1 +1,1 @@
-"""The activation store: writing it, and reading it back."""
+"""The store: recorded activations, cached results, and the views through which they are read."""

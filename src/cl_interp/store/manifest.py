@@ -1,32 +1,25 @@
 """The manifest: what a store holds, and in which shards."""
 
 import json
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from cl_interp.errors import InputError
-from cl_interp.study.dictionary import DictionarySettings
-from cl_interp.study.layout import Layout, Scenario, Split
+from cl_interp.keys import key_of
+from cl_interp.models.model import SiteInfo
+from cl_interp.study.dictionary import DictionarySettings, dictionary_settings
+from cl_interp.study.layout import Layout, Outputs, Scenario, Split
+from cl_interp.study.settings import StudySettings
 
 FORMAT = 1
 MANIFEST = "store/manifest.json"
 SHARDS = "store/shards"
 LOGITS = "#logits"
 ROWS = "#rows"
-
-
-class SiteInfo(BaseModel, frozen=True):
-    """The shape of a site's activations for one image."""
-
-    positions: int
-    width: int
-    grid: tuple[int, int] | None
-    """The rows and columns of the image that the last positions cover."""
-    cuts: bool
-    """Whether the logits follow from this site alone."""
 
 
 class CheckpointInfo(BaseModel, frozen=True):
@@ -36,24 +29,30 @@ class CheckpointInfo(BaseModel, frozen=True):
     key: str
     head: str | None
     notes: list[str]
+    task: int | None = None
+    """None means that its id is its task."""
+    step: int | None = None
 
 
-class Manifest(BaseModel, frozen=True):
-    """Everything that the stages after recording need to know of a study."""
+@dataclass(frozen=True, kw_only=True)
+class Manifest(StudySettings):
+    """A study's settings, with `sites`, `pairs` and `analyses` spelled out, and what was
+    recorded."""
 
     format: int = FORMAT
     scenario: Scenario
     classes: tuple[tuple[int, ...], ...]
     names: dict[int, str]
-    outputs: Literal["learned", "labels"] | tuple[int, ...]
-    seed: int
-    tokens: str | int
-    dictionary: DictionarySettings
-    pairs: list[tuple[int, int]]
-    analyses: list[str]
+    outputs: Outputs
+    classifier: str = "head"
+    dictionary: DictionarySettings = field(default_factory=lambda: dictionary_settings({}))
+    pairs: list[tuple[int, int]] = field(default_factory=list)
+    analyses: list[str] = field(default_factory=list)
+    analysis_settings: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    """The settings of each built-in analysis, by its name; None for one of the user's."""
     replay: list[list[int]] | None
     preprocessing: str
-    sites: dict[str, SiteInfo]
+    sites: dict[str, SiteInfo] = field(default_factory=dict)  # type: ignore[assignment]
     """Every recorded site, "features" among them."""
     studied: list[str]
     """The sites that get dictionaries."""
@@ -64,7 +63,19 @@ class Manifest(BaseModel, frozen=True):
     @cached_property
     def layout(self) -> Layout:
         """Each task's classes, and the outputs that stand for them."""
-        return Layout(self.scenario, self.classes, self.names, self.outputs)
+        tasks = {id: x.task for id, x in self.checkpoints.items() if x.task is not None}
+        return Layout(self.scenario, self.classes, self.names, self.outputs, tasks)
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with all but the analyses, the checks and the checkpoints' names."""
+        left_out = {"analyses", "analysis_settings", "check", "checkpoints"}
+        models = [(id, x.key, x.task, x.step) for id, x in self.checkpoints.items()]
+        return key_of(_adapter().dump_python(self, exclude=left_out), models)
+
+    def to_json(self) -> bytes:
+        """The content of the manifest's file."""
+        return _adapter().dump_json(self, indent=1)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -76,13 +87,17 @@ class Manifest(BaseModel, frozen=True):
             content = json.loads(path.read_bytes())
             if content["format"] > FORMAT:
                 raise InputError(f"{path} is from a newer cl-interp. Upgrade to open it.")
-            # Release 0.1.0 had one setting for dictionaries, at the top level.
-            content.setdefault("dictionary", {"latents": content.get("latents")})
-            return cls.model_validate(content)
+            return _adapter().validate_python(content)
         except (ValidationError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged. Run the study again to repair it.") from error
 
 
+@cache
+def _adapter() -> TypeAdapter[Manifest]:
+    return TypeAdapter(Manifest)
+
+
 def entry(task: int, split: Split, what: str = ROWS, checkpoint: int | None = None) -> str:
     """The name in `Manifest.shards` of a split's rows, or of a checkpoint's view of them."""
-    return f"{task}/{split}/{what}" + ("" if checkpoint is None else f"/{checkpoint}")
+    name = f"{task}/{split}/{what}"
+    return name if checkpoint is None else f"{name}/{checkpoint}"

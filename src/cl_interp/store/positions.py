@@ -5,8 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cl_interp.errors import InputError
-from cl_interp.store.manifest import SiteInfo
-from cl_interp.study.study import Tokens
+from cl_interp.models.model import SiteInfo
 
 
 def has_class_token(site: SiteInfo) -> bool:
@@ -14,7 +13,7 @@ def has_class_token(site: SiteInfo) -> bool:
     return site.grid is None or site.positions > site.grid[0] * site.grid[1]
 
 
-def stored_count(name: str, site: SiteInfo, tokens: Tokens) -> int:
+def stored_count(name: str, site: SiteInfo, tokens: int | str) -> int:
     """How many vectors are stored for each image."""
     if tokens == "class" and site.positions > 1 and not has_class_token(site):
         raise InputError(f"The site {name!r} has no class token. Set `tokens` to a number.")

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from cl_interp.data.sampling import shuffled
 from cl_interp.keys import key_of
-from cl_interp.store.context import Context
-from cl_interp.store.manifest import SiteInfo
+from cl_interp.loading.loaded_study import LoadedStudy, require_loaded
+from cl_interp.models.model import SiteInfo
+from cl_interp.models.readouts import Readout
+from cl_interp.models.sites import FEATURES
+from cl_interp.store.store import Store
 from cl_interp.study.layout import SPLITS, Split
 
 OUTLYING = 5.0
@@ -33,31 +36,40 @@ class Stored:
 class Site:
     """Reads a site from the store or, for positions that the store lacks, from the models."""
 
-    def __init__(self, context: Context, name: str) -> None:
-        self.context, self.name = context, name
-        self.info: SiteInfo = context.manifest.sites[name]
+    def __init__(self, store: Store, name: str, loaded: LoadedStudy | None = None) -> None:
+        self.store, self.name, self.loaded = store, name, loaded
         self._inliers: dict[tuple[int, Split], Tensor] = {}
 
     @property
+    def info(self) -> SiteInfo:
+        """Its positions, width and grid."""
+        return self.store.manifest.sites[self.name]
+
+    def readout(self, checkpoint: int) -> Readout | None:
+        """The function from the site to the logits; None if a skip connection bypasses it."""
+        head = self.store.head(checkpoint) if self.name == FEATURES else None
+        return head or require_loaded(self.loaded).model(checkpoint).readout(self.name)
+
+    @property
     def checkpoints(self) -> range:
-        """The checkpoints that have learned a task."""
-        return self.context.layout.tasks
+        """The ids of the checkpoints that end a task."""
+        return self.store.layout.tasks
 
     @cached_property
     def key(self) -> str:
         """Changes with the site's stored activations, and with the seed that samples them."""
         shards = [
-            self.context.stored(task, split, self.name, checkpoint)
-            for task in self.context.layout.tasks
+            self.store.stored(task, split, self.name, checkpoint)
+            for task in self.store.layout.tasks
             for split in SPLITS
             for checkpoint in self.checkpoints
         ]
-        return key_of(shards, self.context.seed)
+        return key_of(shards, self.info, self.store.seed)
 
     @cached_property
     def stored_count(self) -> int:
         """How many positions of each image the store holds."""
-        return next(self.context.batches(0, 0, "test", self.name)).shape[1]
+        return next(self.store.batches(0, 0, "test", self.name)).shape[1]
 
     def inliers(self, task: int, split: Split) -> Int[Tensor, " image"]:
         """The images that are outliers at no checkpoint. Nothing is fitted to the others."""
@@ -68,7 +80,7 @@ class Site:
 
     def _outliers(self, checkpoint: int, task: int, split: Split) -> Tensor:
         centre, parts = None, []
-        for h in self.context.batches(checkpoint, task, split, self.name):
+        for h in self.store.batches(checkpoint, task, split, self.name):
             centre = h[:128].flatten(0, 1).median(0).values if centre is None else centre
             # A few huge tokens are usual in a transformer, and do not make an image an outlier.
             parts.append((h - centre).norm(dim=2).median(1).values)
@@ -79,7 +91,7 @@ class Site:
     def choose(self, task: int, split: Split, count: int) -> Int[Tensor, " image"]:
         """A seeded choice of at most `count` inliers, ascending."""
         images = self.inliers(task, split)
-        return images[shuffled(len(images), self.context.seed)[:count]].sort().values
+        return images[shuffled(len(images), self.store.seed)[:count]].sort().values
 
     def select(self, tasks: Sequence[int], split: Split, rows: int) -> Selection:
         """A choice of images, evenly from the tasks, whose stored rows are at most `rows`."""
@@ -88,36 +100,36 @@ class Site:
 
     def stored(self, checkpoint: int, split: Split, images: Selection) -> Stored:
         """The stored positions of some images."""
-        context = self.context
+        store = self.store
 
         def gathered(name: str) -> list[Tensor]:
-            keys = {task: context.stored(task, split, self.name, checkpoint) for task in images}
-            return [x for task in images for x in context.parts(keys[task], name, images[task])]
+            keys = {task: store.stored(task, split, self.name, checkpoint) for task in images}
+            return [x for task in images for x in store.parts(keys[task], name, images[task])]
 
-        values = torch.cat(gathered("values")).to(context.device)
+        values = torch.cat(gathered("values")).to(store.device)
         places = gathered("positions") if self.info.positions > 1 else []
         positions = torch.cat(places) if places else torch.zeros(values.shape[:2])
-        return Stored(values, positions.to(context.device, torch.long))
+        return Stored(values, positions.to(store.device, torch.long))
 
     def whole(
         self, task: int, split: Split, images: Int[Tensor, " image"], checkpoints: Sequence[int]
     ) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
         """Batches of a task's images, with each checkpoint's activations at every position."""
-        context = self.context
         if self.info.positions == 1:
             size = max(2**24 // (len(checkpoints) * self.info.width), 1)
             for rows in images.split(min(size, 4096)):
                 yield rows, {s: self.stored(s, split, {task: rows}).values for s in checkpoints}
             return
-        networks = {s: context.network(s) for s in checkpoints}
-        for rows in images.split(networks[checkpoints[-1]].batch_size):
-            inputs = context.inputs(task, split, rows.tolist())
+        loaded = require_loaded(self.loaded)
+        models = {s: loaded.model(s) for s in checkpoints}
+        for rows in images.split(models[checkpoints[-1]].batch_size):
+            inputs = loaded.read(task, split, rows.tolist()).inputs
             with torch.no_grad():
-                whole = {s: net.upto(self.name)(inputs).float() for s, net in networks.items()}
+                whole = {s: x.upto(self.name)(inputs).float() for s, x in models.items()}
             yield rows, whole
 
 
-def studied_sites(context: Context) -> list[Site]:
+def studied_sites(store: Store, loaded: LoadedStudy | None = None) -> list[Site]:
     """The sites that get dictionaries and accounts: none if no checkpoints are compared."""
-    manifest = context.manifest
-    return [Site(context, name) for name in manifest.studied] if manifest.pairs else []
+    manifest = store.manifest
+    return [Site(store, name, loaded) for name in manifest.studied] if manifest.pairs else []

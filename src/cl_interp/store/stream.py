@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from cl_interp.models.sites import FEATURES
-from cl_interp.store.context import Context
+from cl_interp.store.store import Store
 from cl_interp.study.layout import Split
 
 
@@ -16,7 +16,7 @@ class Stream(Sequence):
 
     def __init__(
         self,
-        context: Context,
+        context: Store,
         checkpoints: Sequence[int],
         site: str = FEATURES,
         split: Split = "train",

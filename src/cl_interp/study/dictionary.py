@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from cl_interp.errors import InputError
-from cl_interp.study.values import Location, Lowered, Table, explain
+from cl_interp.study.values import Location, Lowered, TomlTable, explain
 
 MAX_LATENTS = 2**14
 """Least squares takes the square of a dictionary's size in memory."""
 
 
-class DictionarySettings(Table):
+class DictionarySettings(TomlTable):
     """`[dictionary]`: how each site's crosscoder is trained, or the one to use instead."""
 
     kind: Annotated[Literal["topk", "batchtopk", "relu"], Lowered] = Field(
@@ -26,6 +26,9 @@ class DictionarySettings(Table):
         None, gt=0, le=MAX_LATENTS, description="a whole number from 1 to the number of latents"
     )
     fits: int = Field(8, gt=0, le=64, description="a whole number from 1 to 64")
+    method: Any = Field(None, description='"file.py:name"')
+    """A function that is used in place of `crosscoders.pool`: from batches of activations and a
+    `crosscoders.Config` to a `Crosscoder`, or to None if it finds no features."""
     path: Location | Path | None = Field(
         None, description="the folder of a saved crosscoder or sae-lens SAE"
     )
@@ -35,7 +38,7 @@ class DictionarySettings(Table):
 
     @model_validator(mode="after")
     def _consistent(self) -> "DictionarySettings":
-        training = ("kind", "latents", "k", "fits")
+        training = ("kind", "latents", "k", "fits", "method")
         changed = [x for x in training if getattr(self, x) != type(self).model_fields[x].default]
         if self.path is not None and changed:
             raise ValueError(f"give `path` or `{changed[0]}`, not both: a saved one is not trained")
@@ -50,7 +53,7 @@ def dictionary_settings(
     given: DictionarySettings | Mapping[str, Any], latents: int | None = None
 ) -> DictionarySettings:
     """Checked settings with an absolute path. `latents` is the study's own key of that name."""
-    values = given.model_dump() if isinstance(given, BaseModel) else dict(given)
+    values = dict(given)
     if latents is not None and values.get("latents") not in (None, latents):
         raise InputError("`latents` is given twice. Keep the one under [dictionary].")
     if latents is not None:

@@ -14,11 +14,10 @@ from cl_interp.data.source import open_source
 from cl_interp.errors import InputError
 from cl_interp.plugins import load_object
 from cl_interp.study.inputs import choose_preprocessing
-from cl_interp.study.schema import ReplayTable, StudyTable, parse
+from cl_interp.study.schema import ReplayTable, StudyFile, parse
 from cl_interp.study.study import Study
 from cl_interp.study.tasks import build_tasks, count_tasks
 
-_PASSED_ON = {"sites", "tokens", "pairs", "seed", "latents", "check"}
 _ROWS: TypeAdapter[Any] = TypeAdapter(list[NonNegativeInt] | list[list[NonNegativeInt]])
 
 
@@ -32,7 +31,7 @@ def read_study(path: Path | str) -> Study:
         raise InputError(f"{file}: {error}") from error
 
 
-def _build(table: StudyTable, folder: Path) -> Study:
+def _build(table: StudyFile, folder: Path) -> Study:
     model, data = table.model, table.data
     initial = find_checkpoint(table.initial, folder) if table.initial else None
     series = find_series(table.checkpoints, folder, count_tasks(table), initial)
@@ -47,23 +46,37 @@ def _build(table: StudyTable, folder: Path) -> Study:
 
     def saved(path: Path, task: int) -> SavedCheckpoint:
         name = path.relative_to(folder) if path.is_relative_to(folder) else path
-        return SavedCheckpoint(path, str(name), task, architecture, model.prefix, series)
+        return SavedCheckpoint(
+            path,
+            name=str(name),
+            task=task,
+            architecture=architecture,
+            prefix=model.prefix,
+            series=series,
+        )
 
-    options = table.model_dump(include=_PASSED_ON, exclude_none=True)
-    options["dictionary"] = table.dictionary.model_dump()
+    def named(value: Any) -> Any:
+        """The user's own object, if the value is "file.py:name"."""
+        return load_object(value, folder) if isinstance(value, str) and ":" in value else value
+
+    dictionary = dict(table.dictionary) | {"method": named(table.dictionary.method)}
     if table.dictionary.path:
-        options["dictionary"]["path"] = folder / Path(table.dictionary.path).expanduser()
-    if table.analyses is not None:
-        options["analyses"] = [load_object(x, folder) if ":" in x else x for x in table.analyses]
+        dictionary["path"] = folder / Path(table.dictionary.path).expanduser()
+    options: dict[str, Any] = table.settings() | {
+        "analyses": [named(analysis) for analysis in table.analyses],
+        "metric": named(table.metric),
+        "dictionary": dictionary,
+    }
     if table.expected_accuracy is not None:
         options["expected_accuracy"] = _fractions(table.expected_accuracy)
     return Study(
-        scenario=table.scenario,
         tasks=tasks,
         checkpoints=[saved(path, task) for task, path in enumerate(series)],
         initial=saved(initial, -1) if initial else None,
         outputs=model.outputs,
         head=model.head,
+        axes=model.axes,
+        classifier=named(model.classifier),
         class_names=class_names,
         replay=replay,
         preprocessing=f"{preprocessing.describe()} {selection}".strip(),

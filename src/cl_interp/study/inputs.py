@@ -61,7 +61,12 @@ def _for_images(
         size = (data.size, data.size) if isinstance(data.size, int) else data.size
         if data.resize is not None and data.resize < max(size):
             raise InputError(f"`resize` is {data.resize}, less than the `size` cropped from it.")
-        chosen = replace(chosen, resize=data.resize or size, crop=size if data.resize else None)
+        chosen = replace(
+            chosen,
+            resize=data.resize or size,
+            crop=size if data.resize else None,
+            published_geometry=False,
+        )
     interpolation = data.interpolation or chosen.interpolation
     return replace(chosen, channels=channels, interpolation=interpolation)
 

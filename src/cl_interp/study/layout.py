@@ -1,12 +1,15 @@
 """Which classes each task has, and which of the model's outputs stand for them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+
+from cl_interp.metrics import predict
 
 Scenario = Literal["task", "class", "domain"]
 Outputs = Literal["learned", "labels"] | tuple[int, ...]
@@ -24,11 +27,17 @@ class Layout:
     names: dict[int, str]
     """The name of each label."""
     outputs: Outputs = "learned"
+    checkpoint_tasks: Mapping[int, int] = field(default_factory=dict)
+    """The task of each checkpoint whose id is not its task."""
 
     @property
     def tasks(self) -> range:
-        """Every task's index. Checkpoint `i` is the model after task `i`."""
+        """Every task's index, which is also the id of its last checkpoint."""
         return range(len(self.classes))
+
+    def task_of(self, checkpoint: int) -> int:
+        """The task that a checkpoint was learning, or had just learned."""
+        return self.checkpoint_tasks.get(checkpoint, checkpoint)
 
     @cached_property
     def _target_of(self) -> dict[int, int]:
@@ -49,7 +58,8 @@ class Layout:
 
     def choices(self, task: int, checkpoint: int) -> Int[Tensor, " choice"]:
         """The outputs among which `checkpoint` chooses for this task's images, ascending."""
-        among = [task] if self.scenario == "task" else range(max(task, checkpoint) + 1)
+        newest = max(task, self.task_of(checkpoint))
+        among = [task] if self.scenario == "task" else range(newest + 1)
         return torch.cat([self.columns(other) for other in among]).unique()
 
     def targets(self, labels: Int[Tensor, " image"]) -> Int[Tensor, " image"]:
@@ -61,8 +71,7 @@ class Layout:
         self, logits: Float[Tensor, "image output"], task: int, checkpoint: int
     ) -> Int[Tensor, " image"]:
         """The output that `checkpoint` picks for each of this task's images."""
-        choices = self.choices(task, checkpoint).to(logits.device)
-        return choices[logits[:, choices].argmax(1)]
+        return predict(logits, self.choices(task, checkpoint))
 
     def class_names(self, task: int) -> list[str]:
         """The names of a task's classes."""

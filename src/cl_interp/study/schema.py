@@ -4,11 +4,16 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
+from pydantic import Field, StrictInt, TypeAdapter, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
 
 from cl_interp.errors import InputError
+from cl_interp.models.axes import Axes
 from cl_interp.study.dictionary import DictionarySettings
+from cl_interp.study.settings import StudySettings
 from cl_interp.study.values import (
+    STRICT_KEYS,
+    UNKNOWN_KEY,
     Count,
     Listed,
     Location,
@@ -16,14 +21,14 @@ from cl_interp.study.values import (
     Names,
     Numbers,
     Side,
-    Table,
+    TomlTable,
     Value,
     Word,
     explain,
 )
 
 
-class ModelTable(Table):
+class ModelTable(TomlTable):
     """`[model]`: how to build the network. Hugging Face folders need none of it."""
 
     timm: str | None = Field(None, description='a timm name, such as "resnet18"')
@@ -31,6 +36,10 @@ class ModelTable(Table):
     factory: Location | None = Field(None, description='"file.py:name"')
     args: dict[str, Any] = Field({}, description="a table, such as { num_classes = 10 }")
     head: str | None = Field(None, description="a module's path")
+    axes: dict[str, Axes] = Field(
+        {}, description='a table of sites, such as { "conv" = { channels = 1, grid = [4, 8] } }'
+    )
+    classifier: Location = Field("head", description='"head" or "file.py:name"')
     prefix: str | None = Field(None, description='a string, such as "net."')
     outputs: Word | list[int] = Field("learned", description='"learned", "labels" or a list')
 
@@ -41,7 +50,7 @@ class ModelTable(Table):
         return self
 
 
-class DataTable(Table):
+class DataTable(TomlTable):
     """`[data]`: where the examples are, which to take, and how to prepare them."""
 
     source: Location = Field(description="a hub name, or a folder of parquet files or images")
@@ -84,33 +93,25 @@ class DataTable(Table):
         return self
 
 
-class ReplayTable(Table):
+class ReplayTable(TomlTable):
     """`[replay]`: the training rows that were replayed."""
 
     indices: Location | list[Any] = Field(description="the path of a JSON list of rows")
 
 
-class StudyTable(Table):
-    """A whole study file. Keys left as None take the defaults of `Study`."""
+@dataclass(frozen=True, kw_only=True, config=STRICT_KEYS)
+class StudyFile(StudySettings):
+    """A whole study file: the settings, and where the tasks and checkpoints are."""
 
-    scenario: Word = Field(description='"class", "task" or "domain"')
     tasks: list[list[Value]] | Annotated[StrictInt, Field(gt=0)] | None = Field(
         None, description="a list of classes for each task, such as [[0, 1], [2, 3]], or a count"
     )
     checkpoints: Location | list[Location] = Field(description="a glob, or a list of paths")
     initial: Location | None = Field(None, description="a path")
-    sites: Names | None = Field(None, description="a list of module paths")
-    tokens: int | Word | None = Field(None, description='"all", "class", "pooled" or a number')
-    analyses: Names | None = Field(None, description="a list of names")
-    pairs: Word | list[list[int]] | None = Field(
-        None, description='"last", "next", or a list such as [[0, 2]]'
-    )
-    seed: int = Field(0, ge=0, lt=2**32, description="a whole number from 0 up")
-    latents: int | None = Field(None, description="a whole number")
+    analyses: Names = Field(list(StudySettings.analyses), description="a list of names")
     expected_accuracy: list[float | str | list[float | str]] | None = Field(
         None, description="a list of accuracies, or of rows of them"
     )
-    check: bool | None = Field(None, description="true or false")
     model: ModelTable = Field(ModelTable.model_validate({}), description="a table, [model]")
     data: DataTable = Field(description="a table, [data]")
     dictionary: DictionarySettings = Field(
@@ -119,8 +120,8 @@ class StudyTable(Table):
     replay: ReplayTable | None = Field(None, description="a table, [replay], with `indices`")
 
 
-_TABLES: dict[str, type[BaseModel]] = {
-    "": StudyTable,
+_TABLES: dict[str, type] = {
+    "": StudyFile,
     "model": ModelTable,
     "data": DataTable,
     "dictionary": DictionarySettings,
@@ -128,10 +129,12 @@ _TABLES: dict[str, type[BaseModel]] = {
 }
 
 
-def parse(path: Path) -> StudyTable:
+def parse(path: Path) -> StudyFile:
     """Read and validate a study file."""
     try:
-        return StudyTable.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return TypeAdapter(StudyFile).validate_python(
+            tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        )
     except OSError as error:
         raise InputError(f"It cannot be read ({error.strerror}). Name a study file.") from error
     except UnicodeDecodeError as error:
@@ -143,5 +146,5 @@ def parse(path: Path) -> StudyTable:
         ) from error
     except ValidationError as error:
         # A misspelt key is also a missing one; the misspelling is the cause.
-        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] not in UNKNOWN_KEY)
         raise InputError(explain(faults[0], _TABLES)) from error

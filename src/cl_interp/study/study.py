@@ -4,18 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch.utils.data import Subset
 
-from cl_interp.checkpoints.checkpoint import Checkpoint, LiveCheckpoint
+from cl_interp.checkpoints.checkpoint import Checkpoint
 from cl_interp.data.examples import Examples, TorchExamples
 from cl_interp.errors import InputError, require_one_of
-from cl_interp.study.dictionary import DictionarySettings, dictionary_settings
-from cl_interp.study.layout import SPLITS, Layout, Scenario, Split
+from cl_interp.models.axes import Axes
+from cl_interp.study.layout import SPLITS, Layout, Split
+from cl_interp.study.numbering import numbered_checkpoints
+from cl_interp.study.settings import StudySettings
 
-Tokens = Literal["all", "class", "pooled"] | int
 MAX_TASKS = 200
 
 
@@ -30,27 +31,23 @@ class Task:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Study:
-    """Everything that a run reads. A study file builds one; so can you, from live objects."""
+class Study(StudySettings):
+    """Everything that a run reads: tasks, checkpoints, and the fields of `StudySettings`. A study
+    file builds one; so can you, from live objects."""
 
-    scenario: str
-    """"task": predict among the task's classes; "class": among all seen; "domain"."""
     tasks: Sequence[Task]
     checkpoints: Sequence[Checkpoint | Callable[..., Any]]
-    """The model after each task: modules, or functions of no arguments that return them."""
-    sites: Sequence[str] = ("features",)
-    """Module paths. "features" is the head's input; "depth" stands for every block or stage."""
-    tokens: Tokens = 8
-    """The positions of an inner site to store: "all", "class", "pooled", or a number to sample."""
-    analyses: Sequence[Any] = ("collapse", "probes")
-    """Names of built-in analyses, or `Analysis` objects."""
-    pairs: str | Sequence[Sequence[int]] = "last"
-    """Compare each task's checkpoint with the "last", the "next", or as `[before, after]` lists."""
-    seed: int = 0
+    """The model after each task: modules, or functions of no arguments that return them. Or
+    `Checkpoint`s, in any order, of which a task may have several."""
     outputs: str | Sequence[int] = "learned"
     """Output j is the j-th class "learned", or label j ("labels"); or list each class's output."""
     head: str | None = None
     """The path of the module whose input is "features". By default it is found by running."""
+    axes: Mapping[str, Axes] = field(default_factory=dict)
+    """The axes of any sites for which those that are found by running are wrong."""
+    classifier: str | Callable[..., Any] = "head"
+    """What predicts: the model's own "head", or a function from a checkpoint's `TrainingFeatures`
+    to a function from features, (image, width), to logits."""
     class_names: Mapping[int, str] | Sequence[str] = field(default_factory=dict)
     initial: Checkpoint | Callable[..., Any] | None = None
     """The model before the first task, which gets the checkpoint index -1."""
@@ -58,39 +55,21 @@ class Study:
     """Ids of replayed training rows: one list, or a list for each task of what it replayed."""
     expected_accuracy: Sequence[Any] | None = None
     """Logged accuracies from 0 to 1: one for each task just learned, or the matrix's rows."""
-    check: bool = True
-    """Whether to stop when the checkpoints look wrongly rebuilt."""
-    dictionary: Mapping[str, Any] | DictionarySettings = field(default_factory=dict)
-    """The keys of `[dictionary]`: `kind`, `latents`, `k` and `fits`; or `path`."""
-    latents: int | None = None
-    """Short for `dictionary={"latents": ...}`."""
     preprocessing: str = "The inputs are as the data sets give them."
     """How the inputs were prepared, for the report to state."""
 
     def __post_init__(self) -> None:
-        require_one_of("scenario", self.scenario, get_args(Scenario))
-        for name, known in _WORDS.items():
+        self.require_valid_settings()
+        for name, known in {"outputs": ("learned", "labels"), "classifier": ("head",)}.items():
             if isinstance(value := getattr(self, name), str):
                 require_one_of(name, value, known)
-        for name in ("tokens", "latents"):
-            if isinstance(value := getattr(self, name), int) and value < 1:
-                raise InputError(f"`{name}` is {value}; it must be at least 1.")
         if not 1 <= len(self.tasks) <= MAX_TASKS:
             raise InputError(f"A study has 1 to {MAX_TASKS} tasks, not {len(self.tasks)}.")
-        if len(self.checkpoints) != len(self.tasks):
-            raise InputError(
-                f"There are {len(self.checkpoints)} checkpoints for {len(self.tasks)} tasks. Give "
-                "one for each task; name a checkpoint from before the first task as `initial`."
-            )
-        for name in ("sites", "analyses"):
-            if isinstance(value := getattr(self, name), str):
-                raise InputError(f"`{name}` must be a list, such as [{value!r}].")
-        if not self.sites:
-            raise InputError('`sites` is empty. Leave it out, or name a site such as "features".')
+        _ = self.numbered
         for task, (train, test) in enumerate((t.train, t.test) for t in self.tasks):
             if not all(hasattr(split, "__len__") and len(split) for split in (train, test)):
                 raise InputError(f"Task {task} needs training and test sets, indexable, not empty.")
-        _ = self.compared, self.layout, self.dictionary_settings
+        _ = self.compared, self.layout
         if self.replayed:
             ids = {row for examples in self._examples["train"] for row in examples.ids.tolist()}
             if unknown := {row for rows in self.replayed for row in rows} - ids:
@@ -99,14 +78,14 @@ class Study:
                     "subsets of one data set, or else count through the tasks' training sets."
                 )
 
+    @cached_property
+    def numbered(self) -> dict[int, Checkpoint]:
+        """Every checkpoint, by its id."""
+        return numbered_checkpoints(self.checkpoints, self.initial, len(self.tasks))
+
     def checkpoint(self, index: int) -> Checkpoint:
-        """The checkpoint after task `index`, or the initial one for -1."""
-        source = self.initial if index == -1 else self.checkpoints[index]
-        if isinstance(source, Checkpoint):
-            return source
-        if not callable(source):
-            raise InputError(f"Checkpoint {index} is a {type(source).__name__}, not a module.")
-        return LiveCheckpoint(source, f"checkpoint {index}")
+        """The checkpoint with this id: that after task `index`, or the initial one for -1."""
+        return self.numbered[index]
 
     def examples(self, task: int, split: Split) -> Examples:
         """One split of one task."""
@@ -114,7 +93,7 @@ class Study:
 
     @cached_property
     def _examples(self) -> dict[Split, list[Examples]]:
-        return {split: _numbered([getattr(t, split) for t in self.tasks]) for split in SPLITS}
+        return {split: _with_ids([getattr(t, split) for t in self.tasks]) for split in SPLITS}
 
     @cached_property
     def layout(self) -> Layout:
@@ -136,7 +115,8 @@ class Study:
         given = self.class_names
         names = given if isinstance(given, Mapping) else dict(enumerate(given))
         scenario: Any = self.scenario
-        return Layout(scenario, classes, {x: str(names.get(x, x)) for x in labels}, outputs)
+        tasks = {id: checkpoint.task for id, checkpoint in self.numbered.items()}
+        return Layout(scenario, classes, {x: str(names.get(x, x)) for x in labels}, outputs, tasks)
 
     def _classes(self, task: int) -> tuple[int, ...]:
         given = self.tasks[task].classes
@@ -147,11 +127,6 @@ class Study:
         if len(given) == 0:
             raise InputError(f"Task {task} has no classes.")
         return tuple(map(int, given))
-
-    @cached_property
-    def dictionary_settings(self) -> DictionarySettings:
-        """`dictionary` and `latents`, checked and joined."""
-        return dictionary_settings(self.dictionary, self.latents)
 
     @cached_property
     def compared(self) -> list[tuple[int, int]]:
@@ -184,18 +159,11 @@ class Study:
         return [[], *lists[:-1]] if lists[0] else lists
 
 
-_WORDS = {
-    "tokens": ("all", "class", "pooled"),
-    "pairs": ("last", "next"),
-    "outputs": ("learned", "labels"),
-}
-
-
 def _twice(labels: Sequence[int]) -> list[int]:
     return [label for label in labels if labels.count(label) > 1]
 
 
-def _numbered(splits: Sequence[Any]) -> list[Examples]:
+def _with_ids(splits: Sequence[Any]) -> list[Examples]:
     """Give ids: the indices of subsets of one data set, or else a count through all tasks."""
     if all(isinstance(split, Subset) and split.dataset is splits[0].dataset for split in splits):
         ids = [torch.as_tensor(split.indices).long() for split in splits]

@@ -12,13 +12,13 @@ from cl_interp.data.sampling import balanced_sample, held_out
 from cl_interp.data.source import Source
 from cl_interp.data.table import TableExamples
 from cl_interp.errors import InputError
-from cl_interp.study.schema import StudyTable
+from cl_interp.study.schema import StudyFile
 from cl_interp.study.study import MAX_TASKS, Task
 
 _HOLDOUT = 0.2
 
 
-def count_tasks(table: StudyTable) -> int:
+def count_tasks(table: StudyFile) -> int:
     """How many tasks the file has, which is known before any data is read."""
     tasks, domains = table.tasks, table.data.domains
     if tasks is None and domains is None:
@@ -32,7 +32,7 @@ def count_tasks(table: StudyTable) -> int:
 
 
 def build_tasks(
-    table: StudyTable,
+    table: StudyFile,
     source: Source,
     columns: Columns,
     preprocessing: Preprocessing,
@@ -99,7 +99,7 @@ def build_tasks(
     return tasks, labels.names, sentence
 
 
-def _classes(table: StudyTable, labels: Categories) -> list[list[int]]:
+def _classes(table: StudyFile, labels: Categories) -> list[list[int]]:
     if isinstance(table.tasks, list):
         if [] in table.tasks:
             raise InputError(f"Task {table.tasks.index([])} has no classes.")

@@ -38,23 +38,26 @@ Side = Annotated[int, Field(gt=0, le=4096)]
 Numbers = Annotated[list[FiniteFloat], Listed, Field(min_length=1)]
 Names = Annotated[list[str], Listed]
 Value = StrictInt | str
+STRICT_KEYS = ConfigDict(extra="forbid", str_strip_whitespace=True)
+UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument")
+"""Pydantic's names for that mistake, in a model and in a dataclass."""
 
 
-class Table(BaseModel):
+class TomlTable(BaseModel):
     """A table of a study file. An unknown key is an error."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+    model_config = STRICT_KEYS | ConfigDict(frozen=True)
 
 
-def explain(fault: Any, tables: Mapping[str, type[BaseModel]]) -> str:
+def explain(fault: Any, tables: Mapping[str, Any]) -> str:
     """One of pydantic's errors in plain words. The top level is the table named ""."""
     first, *rest = fault["loc"]
     table, key = (first, rest[0]) if first in tables and rest else ("", first)
-    fields = tables[table].model_fields if table in tables else {}
+    fields = tables[table].__pydantic_fields__ if table in tables else {}
     where = f" in [{table}]" if table else ""
-    if fault["type"] == "extra_forbidden":
+    if fault["type"] in UNKNOWN_KEY:
         for name, other in tables.items():
-            if key in other.model_fields:
+            if key in other.__pydantic_fields__:
                 home = f"under [{name}]" if name else "at the top of the file, above every [table]"
                 return f"Unknown key `{key}`{where}. It belongs {home}."
         return f"Unknown key `{key}`{where}. {suggest(key, fields, 1)}"

@@ -3,8 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, is_dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +62,14 @@ def train(
     method, schedule, device = method or Method(), schedule or Schedule(), default_device()
     study = Study(scenario=scenario, tasks=tasks, checkpoints=[model] * len(tasks), **settings)
     model = copy.deepcopy(model).to(device)
-    key = key_of(model.state_dict(), scenario, study.seed, described(method), described(schedule))
+    key = key_of(model, scenario, study.seed, study.head, method, schedule) if out else ""
     checkpoints: list[Checkpoint | Callable[..., Any]] = []
     replay = []
     for task in study.layout.tasks:
         examples = study.examples(task, "train")
         inputs, labels = examples.read(range(len(examples)))
-        targets, key = study.layout.targets(labels), key_of(key, inputs, labels)
+        targets = study.layout.targets(labels)
+        key = key_of(key, inputs, targets, study.layout.choices(task, task)) if out else ""
         learner = _learner(model, study.layout, task, inputs, targets, examples.ids, schedule)
         learner.head_path = study.head
         path = Path(out, f"task_{task}.safetensors") if out else None
@@ -150,7 +150,8 @@ def _learn(learner: Learner, method: Method, schedule: Schedule) -> None:
     )
     model.train()
     with progress(None, f"Training task {learner.task}", "steps", total=steps) as bar:
-        for learner.epoch in range(schedule.epochs):
+        for epoch in range(schedule.epochs):
+            learner.epoch = epoch
             for rows in torch.randperm(images).to(learner.targets.device).tensor_split(batches):
                 optimizer.zero_grad()
                 inputs = learner.augment(learner.inputs[rows])
@@ -165,19 +166,6 @@ def _learn(learner: Learner, method: Method, schedule: Schedule) -> None:
         raise InputError(f"Training diverged on task {learner.task}. Lower the learning rate.")
 
 
-def described(settings: Any) -> Any:
-    """Settings as plain values, free of memory addresses, for use in a key."""
-    if isinstance(settings, partial):
-        return [described(settings.func), described(settings.args), described(settings.keywords)]
-    if isinstance(settings, Method) or (is_dataclass(settings) and not isinstance(settings, type)):
-        return [type(settings).__qualname__, described(vars(settings))]
-    if isinstance(settings, dict):
-        return {name: described(x) for name, x in settings.items() if str(name)[:1] != "_"}
-    if isinstance(settings, list | tuple):
-        return [described(x) for x in settings]
-    return getattr(settings, "__qualname__", settings)
-
-
 def _saved(path: Path, key: str) -> dict[str, Tensor]:
     try:
         with safe_open(path, "pt") as file:
@@ -186,6 +174,7 @@ def _saved(path: Path, key: str) -> dict[str, Tensor]:
         ours = False
     if not ours:
         raise InputError(
-            f"{path} is not from this training run. Move it, or choose another folder."
+            f"{path} is not from this training run: the model, data, seed, method or schedule "
+            "differs, or their code does. Move it, or choose another folder."
         )
     return safetensors.torch.load_file(path)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -119,6 +120,10 @@ class Method:
         """The ids of the old rows that are replayed during the current task."""
         return []
 
+    def key_parts(self) -> dict[str, Any]:
+        """Its settings, which with its code tell its checkpoints from another run's."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
     def __repr__(self) -> str:
-        settings = (f"{name}={x!r}" for name, x in vars(self).items() if not name.startswith("_"))
+        settings = (f"{name}={value!r}" for name, value in self.key_parts().items())
         return f"{type(self).__name__}({', '.join(settings)})"

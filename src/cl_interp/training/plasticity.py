@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cl_interp.analyses.ftle import differentiable_ftle
 from cl_interp.errors import InputError
 from cl_interp.models.sites import evaluating
 from cl_interp.training.method import Learner, Method
@@ -20,8 +21,6 @@ class FTLEPenalty(Method):
         self.strength, self.images = strength, images
 
     def loss(self, learner: Learner, inputs: Tensor, targets: Tensor) -> Tensor:
-        from cl_interp.analyses.ftle import differentiable_ftle
-
         with evaluating(learner.model):
             exponents = differentiable_ftle(learner.features, inputs[: self.images], max_steps=5)
         penalty = self.strength * learner.epoch * exponents.square().mean()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
+from cl_interp.analyses.ntk import NetworkKernel
 from cl_interp.errors import InputError
 from cl_interp.training.method import Learner, Method
 
@@ -113,8 +114,6 @@ class Spectral(Replay):
         return learner.error(outputs[: len(inputs)], targets) + penalty
 
     def keep(self, learner: Learner, rows: Tensor) -> dict[str, Tensor]:
-        from cl_interp.analyses.ntk import NetworkKernel
-
         kept = super().keep(learner, rows)
         if not len(rows):
             return kept

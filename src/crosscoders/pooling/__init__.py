@@ -17,7 +17,7 @@ from crosscoders.config import Config
 from crosscoders.errors import ConfigError, DataError
 from crosscoders.fit import training_device
 from crosscoders.model import Crosscoder
-from crosscoders.pooling.agreement import agreement, consensus
+from crosscoders.pooling.agreement import consensus, fit_agreement
 from crosscoders.pooling.axes import principal_projection
 from crosscoders.pooling.denoising import axis_gains, neighbour_means
 from crosscoders.pooling.distillation import distil
@@ -61,7 +61,7 @@ def pool(
 
     # Two trial fits show how much of the rows is noise.
     first, second = _independent_fits(rows, config, 2, random)
-    agreed, gains = agreement(first, second, rows), axis_gains(rows, first)
+    agreed, gains = fit_agreement(first, second, rows), axis_gains(rows, first)
     rows = rows * gains
     denoised = neighbour_means(rows, agreed)
 

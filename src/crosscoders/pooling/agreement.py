@@ -31,7 +31,7 @@ class _Merged:
         return torch.zeros_like(latents).scatter_add_(1, self.first.expand_as(latents), latents)
 
 
-def agreement(first: Crosscoder, second: Crosscoder, rows: Float[Tensor, "row axis"]) -> float:
+def fit_agreement(first: Crosscoder, second: Crosscoder, rows: Float[Tensor, "row axis"]) -> float:
     """How well `second` has the latents of `first`: the mean of their best correlations, weighted
     by the variance that each explains."""
     sample = rows[:: math.ceil(len(rows) / MATCHING_ROWS)]

@@ -35,7 +35,7 @@ RARE, REVIVAL_RATE = 0.1, 0.02
 """A latent under this share of the mean frequency has its bias raised, at up to this rate."""
 
 STEERING = 0.03
-"""The most by which the log of a steered penalty moves in a step."""
+"""The most by which the log of an adaptive penalty moves in a step."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,14 @@ class DenseStep:
         # Copies in the products' precision; in float32 they are the weights themselves.
         self.encoder, self.decoder = state.encoder.to(dtype), state.decoder.to(dtype)
 
-    def __call__(self, x: Float[Tensor, "row unit"], pace: Tensor | float) -> None:
-        """Take one step, at `pace` times the peak learning rate, on this process's part of `x`."""
+    def __call__(self, x: Float[Tensor, "row unit"], lr_scale: Tensor | float) -> None:
+        """Take one step, at `lr_scale` times the peak learning rate, on this process's part of
+        `x`."""
         state, recipe, rows = self.state, self.recipe, len(x)
         if self.distributed:
             x = x[distributed.get_rank() :: distributed.get_world_size()]
-        rate = recipe.learning_rate * pace
-        gradients = self.gradients(x, self.penalty(pace))
+        rate = recipe.learning_rate * lr_scale
+        gradients = self.gradients(x, self.penalty(lr_scale))
 
         bias = self._total(gradients.bias)
         bias_part = (BIAS_INPUT * bias).square_()
@@ -91,11 +92,11 @@ class DenseStep:
             excess = (frequency.sum() / recipe.k - 1).clamp_(-1, 1)
             state.steered_l1.mul_(excess.mul_(STEERING).exp_()).clamp_(1e-4, 1)
 
-    def penalty(self, pace: Tensor | float) -> Tensor | float:
+    def penalty(self, lr_scale: Tensor | float) -> Tensor | float:
         """λ"""
         if self.recipe.l1 is None:
             return self.state.steered_l1
-        return self.recipe.l1 * (1.0 if self.recipe.kind == "relu" else pace)
+        return self.recipe.l1 * (1.0 if self.recipe.kind == "relu" else lr_scale)
 
     def gradients(self, x: Float[Tensor, "row unit"], penalty: Tensor | float) -> Gradients:
         """The gradients on `x`, with λ = `penalty`."""

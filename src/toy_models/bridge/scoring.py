@@ -35,7 +35,7 @@ class Score:
     """The `true` and `found` accuracy lost to each of the account's three parts."""
 
 
-def match(
+def pair_features(
     true: Float[Tensor, "true checkpoint width"], found: Float[Tensor, "found checkpoint width"]
 ) -> tuple[Int[Tensor, " true"], Float[Tensor, " true"]]:
     """Pair features one to one for the greatest total cosine: each true feature's partner and their
@@ -50,7 +50,7 @@ def match(
 def score(toy: Toy, result: Any) -> Score:
     """Compare what `cl_interp.run(toy.study, ...)` returned with the truth."""
     found = result.directions(0, "features")
-    partner, cosine = match(toy.directions, found)
+    partner, cosine = pair_features(toy.directions, found)
     rows = result.features.query("checkpoint == after").set_index("feature")
     table = pd.DataFrame({"match": partner.numpy(), "cosine": cosine.numpy()})
     values = pd.DataFrame(toy.study.tasks[0].test.tensors[0].numpy())

@@ -11,7 +11,7 @@ from cl_interp.report import theme
 from cl_interp.report.page import Block, Figure, Section, Table
 from toy_models import bridge
 from toy_models.bridge.scoring import RECOVERED, Score
-from toy_models.reports.report import Report
+from toy_models.reports.report import ToyReport
 
 METHOD = (
     "In a real network nobody knows the true features, so nobody can check a tool that claims to "
@@ -40,7 +40,7 @@ ABOUT = {
 }
 
 
-def report(seed: int, out: Path) -> Report:
+def report(seed: int, out: Path) -> ToyReport:
     """Run the pipeline on each toy, in a folder of its name, and compare with the truth."""
     toys = {
         "planted": bridge.planted(seed),
@@ -66,7 +66,7 @@ def report(seed: int, out: Path) -> Report:
         }
         for name, score in scores.items()
     }
-    return Report("Does the pipeline find the truth?", sections, {"toys": summary})
+    return ToyReport("Does the pipeline find the truth?", sections, {"toys": summary})
 
 
 def _section(name: str, score: Score) -> Section:

@@ -9,7 +9,7 @@ from scipy.stats import t as student
 from cl_interp.report import theme
 from cl_interp.report.page import Figure, Section, Table
 from toy_models import depth
-from toy_models.reports.report import Report
+from toy_models.reports.report import ToyReport
 
 DESIGN = ["activation", "wiring", "depth"]
 MEASURES = {
@@ -19,7 +19,7 @@ MEASURES = {
 }
 
 
-def report(seed: int, out: Path) -> Report:
+def report(seed: int, out: Path) -> ToyReport:
     """Train every design and explain what depth does."""
     every_run = depth.sweep(seed)
     runs = every_run[every_run[["old_error", "new_error"]].max(axis=1) <= 1.01 * depth.MATCHED]
@@ -97,7 +97,7 @@ def report(seed: int, out: Path) -> Report:
         "new_error": {"least": runs.new_error.min(), "most": runs.new_error.max()},
         "designs": means.reset_index().to_dict("records"),
     }
-    return Report("Does depth make forgetting worse?", sections, summary)
+    return ToyReport("Does depth make forgetting worse?", sections, summary)
 
 
 def intervals(runs: pd.DataFrame) -> pd.DataFrame:

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cl_interp.report.page import Section, page, strict_json
+from cl_interp.report.page import Section, page
+from cl_interp.report.publishing import PAGE_FILES, publish_page
 from cl_interp.store.folder import Folder
 
 FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Report:
+class ToyReport:
     """A page, and the numbers behind it. The first section's finding is the headline."""
 
     title: str
@@ -20,13 +21,14 @@ class Report:
     summary: Mapping[str, Any]
 
 
-def publish(experiment: Callable[[int, Path], Report], name: str, out: Path, seed: int) -> None:
+def run_experiment(
+    experiment: Callable[[int, Path], ToyReport], name: str, out: Path, seed: int
+) -> None:
     """Run an experiment, given a seed and a folder for its own files, and write its report."""
     folder = Folder(out)
     with folder.locked():
-        folder.require_free(["report.html", "summary.json"])
+        folder.require_free(PAGE_FILES)
         report = experiment(seed, folder.path)
         summary = {"format": FORMAT, "experiment": name, "seed": seed, **report.summary}
-        html = page(report.title, report.sections)
-        folder.publish({"report.html": html, "summary.json": strict_json(summary)})
+        publish_page(folder, page(report.title, report.sections), summary)
     print(f"{report.sections[0].finding}\n\nReport: {folder.path / 'report.html'}")

@@ -13,7 +13,7 @@ from cl_interp.report import theme
 from cl_interp.report.page import Figure, Section, Table
 from toy_models import scenarios
 from toy_models.reports.animation import Arrows, Panel, animation
-from toy_models.reports.report import Report
+from toy_models.reports.report import ToyReport
 from toy_models.scenarios import CASES, Episode, Map
 
 MODEL = (
@@ -29,7 +29,7 @@ MODEL = (
 )
 
 
-def report(seed: int, out: Path) -> Report:
+def report(seed: int, out: Path) -> ToyReport:
     """Train every scenario and explain it."""
     fixed, same = (scenarios.forgetting_map(seed, same_targets) for same_targets in (False, True))
     stories, mechanisms = scenarios.case_episodes(seed), scenarios.mechanism_episodes()
@@ -55,7 +55,7 @@ def report(seed: int, out: Path) -> Report:
         "maps": {"fixed_demand": asdict(fixed), "same_targets": asdict(same)},
         "mechanisms": changes.to_dict("records"),
     }
-    return Report("When does a network forget?", sections, summary)
+    return ToyReport("When does a network forget?", sections, summary)
 
 
 def _cases(sweep: Map) -> pd.DataFrame:

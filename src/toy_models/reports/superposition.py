@@ -10,7 +10,7 @@ from cl_interp.report import theme
 from cl_interp.report.page import Figure, Section
 from toy_models import superposition
 from toy_models.reports.animation import Arrows, Panel, animation
-from toy_models.reports.report import Report
+from toy_models.reports.report import ToyReport
 from toy_models.superposition import TASKS, WIDTH
 from toy_models.tasks import seeded
 
@@ -34,7 +34,7 @@ MODEL = (
 )
 
 
-def report(seed: int, out: Path) -> Report:
+def report(seed: int, out: Path) -> ToyReport:
     """Train the sweep and explain what is forgotten."""
     features = outcomes(superposition.sweep(seed))
     measures = ["forgotten", "misfiring", "strength_kept", "capacity_kept"]
@@ -53,7 +53,7 @@ def report(seed: int, out: Path) -> Report:
         _which(following),
     ]
     summary = {"cells": cells.reset_index().to_dict("records")}
-    return Report("What does superposition forget?", sections, summary)
+    return ToyReport("What does superposition forget?", sections, summary)
 
 
 def outcomes(features: pd.DataFrame) -> pd.DataFrame:

@@ -6,7 +6,7 @@ import torch
 import cl_interp
 import crosscoders
 from cl_interp import InputError
-from cl_interp.dictionaries import rows
+from cl_interp.dictionaries import batches
 from tests.cl_interp import planted
 from tests.cl_interp.planted import AXES, FEATURES, WIDTH
 
@@ -99,7 +99,7 @@ def test_the_settings_reach_each_fit(kind, tmp_path, monkeypatch):
 
 def test_rows_that_do_not_fit_in_memory_give_the_same_dictionary(tmp_path, monkeypatch):
     kept = run(tmp_path / "kept", dictionary=planted.QUICK).directions(0)
-    monkeypatch.setattr(rows, "KEPT_VALUES", 0)
+    monkeypatch.setattr(batches, "KEPT_VALUES", 0)
     assert torch.equal(run(tmp_path / "read", dictionary=planted.QUICK).directions(0), kept)
 
 

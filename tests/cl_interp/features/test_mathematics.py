@@ -13,7 +13,7 @@ from cl_interp.features.blame import margin
 from cl_interp.features.coordinates import compare_coordinates
 from cl_interp.features.fates import changes, fates
 from cl_interp.features.recovery import ProbeFitter, area_under_curve, recovery
-from cl_interp.features.regression import Ridge, predict_earlier
+from cl_interp.features.regression import RidgeRegression, predict_earlier
 from cl_interp.features.stability import match, stability
 
 seeds = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
@@ -58,9 +58,13 @@ def test_each_cause_is_worked_out_by_hand():
     and one that only the earlier checkpoint lost to another task."""
     overall = torch.tensor([[1.0, 1, 1, 1, 0], [0, 0, 0, 0, 1]])
     within = torch.tensor([[1.0, 1, 1, 1, 1], [1, 0, 0, 0, 1]])
-    mixed = torch.ones(2, 2, 2, 5)
-    mixed[..., 1] = mixed[:, :, 1, 2] = mixed[1, 1, :, 3] = 0
-    found = account.draw_up(account.Scores(overall, within, mixed[0, 0, 0], mixed[0, 0, 0], mixed))
+    coalition_scores = torch.ones(2, 2, 2, 5)
+    coalition_scores[..., 1] = coalition_scores[:, :, 1, 2] = coalition_scores[1, 1, :, 3] = 0
+    found = account.decompose(
+        account.Scores(
+            overall, within, coalition_scores[0, 0, 0], coalition_scores[0, 0, 0], coalition_scores
+        )
+    )
     values = {name: 5 * x.value for name, x in found.estimates().items()}
     expected = {"lost": 3, "competition": 0, "misalignment": 2, "degradation": 1}
     assert values == pytest.approx(expected | {"shift": 0.5, "readout": 0.5, "drift": 1})
@@ -77,7 +81,7 @@ def test_ridge_predicts_as_well_as_scikit_learns(rows, width):
     torch.manual_seed(0)
     x = torch.randn(rows + 2000, width) * torch.logspace(0, -1.5, width) + 3
     y = x @ torch.randn(width, 8) + torch.randn(len(x), 8)
-    fitted = Ridge(x[:rows]).fit(y[:rows])
+    fitted = RidgeRegression(x[:rows]).fit(y[:rows])
     theirs = RidgeCV(np.logspace(-3, 3, 13)).fit(x[:rows], y[:rows]).predict(x[rows:])
     error = (fitted.predict(x[rows:]) - y[rows:]).square().sum(1).mean().item()
     assert error == pytest.approx(np.square(theirs - y[rows:].numpy()).sum(1).mean(), rel=0.03)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cl_interp.analyses.analysis import Analysis
+from cl_interp.analyses.analysis import Analysis, BuiltIn, section_of
 from cl_interp.analyses.collapse.geometry import (
     ActiveSplit,
     Collapse,
@@ -12,7 +12,6 @@ from cl_interp.analyses.collapse.geometry import (
     neural_collapse,
     signal_to_noise,
 )
-from cl_interp.analyses.collapse.section import draw
 from cl_interp.analyses.collapse.tables import compute
 from cl_interp.analyses.moments import Moments, class_moments, effective_rank, rank
 from cl_interp.errors import require_positive
@@ -39,7 +38,12 @@ def analysis(site: str = FEATURES, decay: float | None = None) -> Analysis:
     """The analysis at a recorded site. `decay` is what weight decay alone leaves of a weight over
     one task, `(1 − ηλ)^steps`, to compare the old means' decay with."""
     require_positive(decay=decay)
-    return Analysis("collapse", partial(compute, site=site, decay=decay), draw, (site, decay))
+    return BuiltIn(
+        "collapse",
+        partial(compute, site=site, decay=decay),
+        section_of(__name__),
+        {"site": site, "decay": decay},
+    )
 
 
 ANALYSIS = analysis()

@@ -27,6 +27,7 @@ from cl_interp.analyses.moments import (
     ratio,
 )
 from cl_interp.analyses.samples import control
+from cl_interp.metrics import predict
 from cl_interp.models.sites import FEATURES
 from cl_interp.progress import progress
 from cl_interp.store.context import Context
@@ -37,13 +38,13 @@ def compute(context: Context, site: str, decay: float | None) -> Findings:
     """The tables `measures`, `classes`, `ranks` and `spectrum`."""
     parts: dict[str, list[pd.DataFrame]] = {}
     for checkpoint in progress(context.layout.tasks, "Measuring collapse", "checkpoints"):
-        view = _View(context, checkpoint, site)
-        seen = [view.moments(task) for task in range(checkpoint + 1)]
-        measures = [*view.measures("all", seen)]
+        activations = _Activations(context, checkpoint, site)
+        seen = [activations.moments(task) for task in range(checkpoint + 1)]
+        measures = [*activations.measures("all", seen)]
         for images, masks in _buffer_subsets(context, checkpoint).items():
-            old = [view.moments(task, mask) for task, mask in enumerate(masks)]
-            measures += view.measures(images, old, masks)
-        tables = {"measures": pd.DataFrame(measures), "classes": view.classes(seen)}
+            old = [activations.moments(task, mask) for task, mask in enumerate(masks)]
+            measures += activations.measures(images, old, masks)
+        tables = {"measures": pd.DataFrame(measures), "classes": activations.classes(seen)}
         for name, table in (tables | _ranks(seen)).items():
             table.insert(0, "checkpoint", checkpoint)
             parts.setdefault(name, []).append(table)
@@ -67,9 +68,9 @@ def _buffer_subsets(context: Context, checkpoint: int) -> dict[str, list[Tensor]
     }
 
 
-class _View:
-    """One checkpoint's view of the training images. A class is known by its task and label, so
-    each domain has means of its own."""
+class _Activations:
+    """One checkpoint's activations on the training images. A class is known by its task and label,
+    so each domain has means of its own."""
 
     def __init__(self, context: Context, checkpoint: int, site: str) -> None:
         self.context, self.layout = context, context.layout
@@ -118,7 +119,7 @@ class _View:
                 for scope in columns.keys() & {task, None}:
                     outputs = columns[scope].to(z.device)
                     nearest = outputs[nearest_mean(h, scopes[scope])]
-                    agreed[scope] += int((outputs[z[:, outputs].argmax(1)] == nearest).sum())
+                    agreed[scope] += int((predict(z, outputs) == nearest).sum())
         for scope, of in scopes.items():
             count, classes = int(of.counts.sum()), int(of.present.sum())
             rows = self.head.weight[columns[scope]] if self.head and scope in columns else None

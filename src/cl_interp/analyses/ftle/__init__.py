@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from cl_interp.analyses.analysis import Analysis
+from cl_interp.analyses.analysis import Analysis, BuiltIn, section_of
 from cl_interp.analyses.ftle.exponents import Exponents, differentiable_ftle, ftle
-from cl_interp.analyses.ftle.section import draw
 from cl_interp.analyses.ftle.tables import compute
 from cl_interp.analyses.ftle.units import dead_units, feature_rank, trend
 from cl_interp.errors import require_positive
@@ -32,7 +31,7 @@ def analysis(
     """
     require_positive(images=images, tolerance=tolerance)
     settings = {"site": site, "images": images, "tolerance": tolerance, "every_task": every_task}
-    return Analysis("ftle", partial(compute, **settings), draw, settings)  # type: ignore[arg-type]
+    return BuiltIn("ftle", partial(compute, **settings), section_of(__name__), settings)  # type: ignore[arg-type]
 
 
 ANALYSIS = analysis()

@@ -64,8 +64,8 @@ def differentiable_ftle(
     require_positive(tolerance=tolerance, max_steps=max_steps)
     with differentiating(function):
         jacobian = _Jacobian(function, inputs)
-        pulled = jacobian.pull(_lanczos(jacobian, tolerance, max_steps).vectors, create_graph=True)
-        return (pulled.flatten(1).square().sum(1) + _TINY).log() / 2
+        backward = jacobian.vjp(_lanczos(jacobian, tolerance, max_steps).vectors, create_graph=True)
+        return (backward.flatten(1).square().sum(1) + _TINY).log() / 2
 
 
 class _Jacobian:
@@ -89,20 +89,20 @@ class _Jacobian:
         self.start = torch.randn(self.outputs.shape[1], generator=noise).to(self.outputs)
         self._first = torch.zeros_like(self.outputs)
         self._first[0] = self.start
-        self._pulled = self.pull(self._first.requires_grad_(), create_graph=True)
-        if (self._pulled[1:].abs() > 0).any():
+        self._backward = self.vjp(self._first.requires_grad_(), create_graph=True)
+        if (self._backward[1:].abs() > 0).any():
             raise InputError(
                 "The images of a batch affect each other, as under BatchNorm in training mode. "
                 "Pass the module itself, or call its `eval()` first."
             )
 
-    def pull(self, u: Tensor, create_graph: bool = False) -> Tensor:
+    def vjp(self, u: Tensor, create_graph: bool = False) -> Tensor:
         """`Jᵀu`."""
         return grad(self.outputs, self.inputs, u, retain_graph=True, create_graph=create_graph)[0]
 
-    def push(self, v: Tensor) -> Tensor:
+    def jvp(self, v: Tensor) -> Tensor:
         """`Jv`."""
-        return grad(self._pulled, self._first, v, retain_graph=True)[0]
+        return grad(self._backward, self._first, v, retain_graph=True)[0]
 
 
 @dataclass(frozen=True)
@@ -120,16 +120,16 @@ def _lanczos(jacobian: _Jacobian, tolerance: float, max_steps: int) -> _Top:
     # Projections are small, and a CPU finds their eigenvalues sooner than a GPU.
     projected = torch.zeros(images, max_steps, max_steps, dtype=torch.float64)
     for step in range(1, max_steps + 1):
-        pulled = jacobian.pull(basis[:, -1].to(jacobian.outputs))
+        backward = jacobian.vjp(basis[:, -1].to(jacobian.outputs))
         # Rescaling between the two products keeps σ² from overflowing or vanishing.
-        scale = pulled.reshape(images, -1).abs().amax(1, keepdim=True).clamp(min=_TINY)
-        pushed = jacobian.push((pulled.reshape(images, -1) / scale).view_as(pulled))
-        new = (pushed.double() * scale)[:, None]
+        scale = backward.reshape(images, -1).abs().amax(1, keepdim=True).clamp(min=_TINY)
+        forward = jacobian.jvp((backward.reshape(images, -1) / scale).view_as(backward))
+        new = (forward.double() * scale)[:, None]
         if not new.isfinite().all():
             raise InputError("The model's Jacobian is not finite at some image, so it has no FTLE.")
         projected[:, step - 1, :step] = (overlaps := new @ basis.mT)[:, 0]
         if step == 1:
-            _require_adjoint(overlaps.sum(), pulled.double().square().sum())
+            _require_adjoint(overlaps.sum(), backward.double().square().sum())
         new = new - overlaps @ basis
         new = new - new @ basis.mT @ basis
         values, vectors = torch.linalg.eigh(projected[:, :step, :step])

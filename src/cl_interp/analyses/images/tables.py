@@ -8,6 +8,7 @@ from cl_interp.analyses.images.ranking import auc
 from cl_interp.models.sites import FEATURES
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
+from cl_interp.store.outcomes import outcome_table
 
 FORECAST, HINDSIGHT, OUTCOME = "forecast", "sees the later checkpoint", "sees the outcome"
 
@@ -38,12 +39,10 @@ def compute(context: Context) -> Findings:
 
 
 def _outcomes(context: Context, before: int, after: int) -> pd.DataFrame:
-    task, rows = before, context.rows(before, "test")
-    table = pd.DataFrame({"task": task, "before": before, "after": after, "id": rows.ids.numpy()})
-    table["label"] = rows.labels.numpy()
-    for when, checkpoint in {"before": before, "after": after}.items():
-        table[f"right_{when}"] = context.right(checkpoint, task).numpy()
-        table[f"margin_{when}"] = context.margins(checkpoint, task).numpy()
+    table = outcome_table(context, before, after)
+    table = table.assign(task=before, before=before, after=after)[
+        ["task", "before", "after", *table]
+    ]
     table["margin_change"] = table.margin_after - table.margin_before
     table["forgotten"] = table.right_before & ~table.right_after
     return table

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from cl_interp.analyses.analysis import Analysis
+from cl_interp.analyses.analysis import Analysis, BuiltIn, section_of
 from cl_interp.analyses.ntk.drift import (
     Agreement,
     Modes,
@@ -12,7 +12,6 @@ from cl_interp.analyses.ntk.drift import (
 )
 from cl_interp.analyses.ntk.head import HeadKernel
 from cl_interp.analyses.ntk.risk import Risk, at_risk
-from cl_interp.analyses.ntk.section import draw
 from cl_interp.analyses.ntk.settings import Settings
 from cl_interp.analyses.ntk.tables import compute
 from cl_interp.analyses.ntk.tangent import NetworkKernel
@@ -36,7 +35,7 @@ __all__ = [
 def analysis(**settings: object) -> Analysis:
     """The analysis, with any fields of `Settings`."""
     chosen = Settings(**settings)  # type: ignore[arg-type]
-    return Analysis("ntk", partial(compute, settings=chosen), draw, vars(chosen))
+    return BuiltIn("ntk", partial(compute, settings=chosen), section_of(__name__), vars(chosen))
 
 
 ANALYSIS = analysis()

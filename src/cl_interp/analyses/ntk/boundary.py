@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from cl_interp.analyses.ntk.drift import Modes
 from cl_interp.analyses.ntk.growth import grown_kernel, padded
 from cl_interp.analyses.ntk.head import HeadKernel
-from cl_interp.analyses.ntk.risk import goals, typical_gap
+from cl_interp.analyses.ntk.risk import regression_targets, typical_gap
 from cl_interp.analyses.ntk.settings import Settings
 from cl_interp.analyses.ntk.tangent import NetworkKernel
 from cl_interp.analyses.samples import sampled_test_rows
@@ -84,7 +84,7 @@ class Boundary:
         own, gap = context.logits(now, now, "train"), None
         if not self.squared:
             gap = typical_gap(own, context.rows(now, "train").targets, layout.choices(now, now))
-        goal = goals(outputs, targets, trained, gap)
+        goal = regression_targets(outputs, targets, trained, gap)
         old, new = self._inputs("test", self.old), self._inputs("train", chosen)
         residuals, mask = (outputs - goal).to(context.device), trained.to(context.device)
         return {

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from cl_interp.analyses.ntk.growth import grown_kernel
 from cl_interp.analyses.ntk.settings import LOSSES
 from cl_interp.errors import InputError, require_one_of
-from cl_interp.features.blame import margin
-from cl_interp.models.network import Network
+from cl_interp.metrics import margin
+from cl_interp.models.model import Model
 from cl_interp.models.sites import evaluating
 
 
@@ -51,14 +51,14 @@ def at_risk(
     if any(not 0 < len(inputs) == len(targets) for inputs, targets in (old, new)):
         raise InputError("`old` and `new` each need at least one input, and a target for each.")
     with evaluating(model):
-        network = Network(model, torch.cat([old[0][:4], new[0][:4]]))
+        network = Model(model, torch.cat([old[0][:4], new[0][:4]]))
         old_targets, new_targets = old[1].to(network.device), new[1].to(network.device)
         known, choices = old_targets.unique(), torch.cat([old_targets, new_targets]).unique()
         kernel = grown_kernel(network, int(choices[-1]) + 1, parameters)
         f_old, f_new = kernel.outputs(old[0]), kernel.outputs(new[0])
         trained = torch.zeros_like(f_new).bool().index_fill(1, choices, True)
         gap = None if loss == "squared" else typical_gap(f_old, old_targets, known)
-        residuals = f_new - goals(f_new, new_targets, trained, gap)
+        residuals = f_new - regression_targets(f_new, new_targets, trained, gap)
         drift = kernel.forecast(old[0], new[0], residuals, ridge, trained)
     before, after = margin(f_old, old_targets, known), margin(f_old + drift, old_targets, choices)
     return Risk(old_targets, drift, before, after)
@@ -75,7 +75,7 @@ def typical_gap(
     return max(1.0, float((right - others).mean()))
 
 
-def goals(
+def regression_targets(
     outputs: Float[Tensor, "image output"],
     targets: Int[Tensor, " image"],
     trained: Bool[Tensor, "image output"],

@@ -14,7 +14,7 @@ from cl_interp.analyses.moments import ratio
 from cl_interp.analyses.ntk.boundary import Boundary
 from cl_interp.analyses.ntk.drift import Modes, agreement, principal_angles, vulnerable_rank
 from cl_interp.analyses.ntk.settings import Settings
-from cl_interp.features.blame import margin
+from cl_interp.metrics import margin
 from cl_interp.progress import progress
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
@@ -70,14 +70,16 @@ def _forecasts(boundary: Boundary) -> Named:
         if task == now:
             yield "images", images
 
-        observed = _felt((after - before)[:, choices], boundary.squared)
+        observed = _centred_for_loss((after - before)[:, choices], boundary.squared)
         # The baseline moves every output that is trained to the new task's mean target.
-        guess = _felt((found["goal"] - before).nan_to_num(nan=0)[:, choices], boundary.squared)
+        guess = _centred_for_loss(
+            (found["goal"] - before).nan_to_num(nan=0)[:, choices], boundary.squared
+        )
         baseline = agreement(guess, observed)
         row = {
             "task": task,
             "images": len(rows),
-            **asdict(agreement(_felt(drift[:, choices], boundary.squared), observed)),
+            **asdict(agreement(_centred_for_loss(drift[:, choices], boundary.squared), observed)),
             "baseline_cosine": baseline.cosine,
             "baseline_centred_cosine": baseline.centred_cosine,
             "coupling": float(coupling[:, choices].mean().sqrt()),
@@ -87,7 +89,7 @@ def _forecasts(boundary: Boundary) -> Named:
         yield "forecasts", {name: [value] for name, value in row.items()}
 
 
-def _felt(drift: Tensor, squared: bool) -> Tensor:
+def _centred_for_loss(drift: Tensor, squared: bool) -> Tensor:
     """Cross-entropy is blind to a shift of all of an image's logits, so that part is left out."""
     return drift if squared else drift - drift.mean(1, keepdim=True)
 

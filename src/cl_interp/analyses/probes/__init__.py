@@ -2,11 +2,10 @@
 
 from functools import partial
 
-from cl_interp.analyses.analysis import Analysis
+from cl_interp.analyses.analysis import Analysis, BuiltIn, section_of
 from cl_interp.analyses.probes.discriminant import discriminant, mean_inflation
 from cl_interp.analyses.probes.gaussians import Memory, Views, remember, repaired_head
 from cl_interp.analyses.probes.logistic import fit_probe
-from cl_interp.analyses.probes.section import draw
 from cl_interp.analyses.probes.tables import compute, repair
 from cl_interp.errors import require_positive
 
@@ -28,7 +27,12 @@ def analysis(c: float = 100.0, memory: int = 2**30) -> Analysis:
     """The analysis, at every recorded site. `c` is scikit-learn's `C`. Where a checkpoint's
     training activations would take over `memory` bytes, its probes are fitted on a sample."""
     require_positive(c=c, memory=memory)
-    return Analysis("probes", partial(compute, c=c, memory=memory), draw, (c, memory))
+    return BuiltIn(
+        "probes",
+        partial(compute, c=c, memory=memory),
+        section_of(__name__),
+        {"c": c, "memory": memory},
+    )
 
 
 ANALYSIS = analysis()

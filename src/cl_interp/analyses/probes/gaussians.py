@@ -56,12 +56,12 @@ def remember(
     `shared` keeps one covariance for all classes, which is smaller and repairs a little less."""
     targets, places = current.targets.to(current.features[-1].device).unique(return_inverse=True)
     h = current.features[-1]
-    means = [class_moments(view, places).means for view in current.features]
+    means = [class_moments(features, places).means for features in current.features]
     sets = [places >= 0] if shared else [places == place for place in range(len(targets))]
     covariances = torch.stack([class_moments(h[x], places[x]).covariance.float() for x in sets])
     if memory is None:
         return Memory(targets, means, covariances)
-    old = _carried(memory, current, buffer)
+    old = _drift_compensated(memory, current, buffer)
     if shared:
         share = len(targets) / (len(targets) + len(old.targets))
         covariances = old.covariances.mean(0, keepdim=True).lerp(covariances, share)
@@ -71,7 +71,7 @@ def remember(
     return Memory(torch.cat([old.targets, targets]), means, covariances)
 
 
-def _carried(memory: Memory, current: Views, buffer: Views | None) -> Memory:
+def _drift_compensated(memory: Memory, current: Views, buffer: Views | None) -> Memory:
     """The old classes at the new checkpoint. Their means follow an affine map from all the earlier
     views, and their covariances one from the last, plus the noise that it leaves."""
     sets = [current] if buffer is None else [current, buffer]

@@ -27,8 +27,9 @@ def fit_probe(
     c: float = 100.0,
     tolerance: float = 3e-6,
 ) -> Head:
-    """Minimise the objective of scikit-learn's `LogisticRegression(C=c)`, until a step promises
-    less than `tolerance` of it. The head has `outputs` rows, by default up to the last target."""
+    """Minimise the objective of scikit-learn's `LogisticRegression(C=c)`, until a step would
+    lower it by less than `tolerance` of it. The head has `outputs` rows, by default up to the last
+    target."""
     require_positive(c=c, tolerance=tolerance)
     if not len(features) or not features.sum().isfinite():
         raise InputError("A probe needs at least one image, and features that are all finite.")
@@ -75,10 +76,10 @@ def _minimise(x: Tensor, places: Tensor, classes: int, ridge: float, tolerance: 
         if (curvature := _dot(move, change := gradient - before)) > 0:
             history.append((move, change, curvature))
         move, before = -_quasi_newton(gradient, history, solve), gradient
-        # Halve the move until it keeps part of its promise, or the promise is too small to matter.
-        while (promise := -_dot(gradient, move)) > tolerance * loss:
+        # Armijo backtracking, which ends the fit once the predicted decrease is negligible.
+        while (decrease := -_dot(gradient, move)) > tolerance * loss:
             trial, p = objective(weights + move)
-            if trial <= loss - 1e-4 * promise:
+            if trial <= loss - 1e-4 * decrease:
                 break
             move = move / 2
         else:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from cl_interp.analyses.probes import buffer
+from cl_interp.analyses.probes.data import ProbeData, head_groups, rows_within_memory
 from cl_interp.analyses.probes.gaussians import Views, remember, repaired_head
 from cl_interp.analyses.probes.logistic import fit_probe
-from cl_interp.analyses.probes.view import View, affordable, rivals
-from cl_interp.features.blame import margin
+from cl_interp.metrics import margin
 from cl_interp.models.readouts import Head
 from cl_interp.models.sites import FEATURES
 from cl_interp.progress import progress
@@ -30,14 +30,14 @@ def compute(context: Context, c: float, memory: int) -> Findings:
     rows, images = [], []
     jobs = list(product(context.manifest.sites, layout.tasks))
     for site, checkpoint in progress(jobs, "Fitting probes", "checkpoints"):
-        view = View(context, checkpoint, site, memory)
-        logits = _probe_logits(view, c)
-        for task, probe in enumerate(view.accuracies(logits)):
-            fitted = view.everything[task]
+        data = ProbeData(context, checkpoint, site, memory)
+        logits = _probe_logits(data, c)
+        for task, probe in enumerate(data.accuracies(logits)):
+            fitted = data.everything[task]
             scores = network[checkpoint][task], probe, int(fitted.sum()), len(fitted)
             rows.append((site, checkpoint, task, *scores))
             if site == FEATURES and (task, checkpoint) in context.manifest.pairs:
-                images.append(_images(view, task, logits[task]))
+                images.append(_images(data, task, logits[task]))
     names = ["site", "checkpoint", "task", "network", "probe", "fitted_on", "available"]
     accuracy = pd.DataFrame(rows, columns=names)
     learned = accuracy.groupby(["site", "task"])[["network", "probe"]].transform("first")
@@ -48,12 +48,12 @@ def compute(context: Context, c: float, memory: int) -> Findings:
     summary: dict = {
         "probe_accuracy": [[probes.get((i, j)) for j in layout.tasks] for i in layout.tasks]
     }
-    view = View(context, layout.tasks[-1], FEATURES, memory)
+    data = ProbeData(context, layout.tasks[-1], FEATURES, memory)
     tables = {
         "accuracy": accuracy,
         "images": pd.concat(images or [pd.DataFrame(columns=_IMAGE_COLUMNS)], ignore_index=True),
-        "sizes": buffer.sizes(view, c, fmean(summary["probe_accuracy"][-1])),
-        **buffer.artefacts(view),
+        "sizes": buffer.sizes(data, c, fmean(summary["probe_accuracy"][-1])),
+        **buffer.artefacts(data),
     }
     if context.manifest.replay is None:
         return Findings(tables, summary)
@@ -61,7 +61,7 @@ def compute(context: Context, c: float, memory: int) -> Findings:
     head = repair(context, memory)
     scores_by_head = {
         "head": network[-1],
-        "repaired": view.accuracies(view.logits(lambda _: head)),
+        "repaired": data.accuracies(data.logits(lambda _: head)),
         "probe": summary["probe_accuracy"][-1],
     }
     tables["repair"] = pd.DataFrame({"task": layout.tasks, **scores_by_head})
@@ -70,26 +70,26 @@ def compute(context: Context, c: float, memory: int) -> Findings:
     return Findings(tables, summary, {HEAD_FILE: safetensors.torch.save(weights)})
 
 
-def _probe_logits(view: View, c: float) -> list[Tensor]:
+def _probe_logits(data: ProbeData, c: float) -> list[Tensor]:
     def fit(tasks: list[int]) -> Head:
         def weights() -> dict[str, Tensor]:
-            head = fit_probe(*view.sample(tasks, view.everything), view.outputs, c=c)
+            head = fit_probe(*data.sample(tasks, data.everything), data.outputs, c=c)
             return {"weight": head.weight, "bias": head.bias}
 
-        key = "probe", view.checkpoint, view.site, tasks, view.everything, c
-        return Head(**view.context.cached(key, weights), cosine=False)
+        key = "probe", data.checkpoint, data.site, tasks, data.everything, c
+        return Head(**data.context.cached(key, weights), cosine=False)
 
-    return view.logits(fit)
+    return data.logits(fit)
 
 
-def _images(view: View, task: int, logits: Tensor) -> pd.DataFrame:
-    rows = view.context.rows(task, "test")
-    margins = margin(logits, rows.targets, view.context.layout.choices(task, view.checkpoint))
+def _images(data: ProbeData, task: int, logits: Tensor) -> pd.DataFrame:
+    rows = data.context.rows(task, "test")
+    margins = margin(logits, rows.targets, data.context.layout.choices(task, data.checkpoint))
     values = (
         task,
-        view.checkpoint,
+        data.checkpoint,
         rows.ids.numpy(),
-        view.right(task, logits).numpy(),
+        data.right(task, logits).numpy(),
         margins.numpy(),
     )
     return pd.DataFrame(dict(zip(_IMAGE_COLUMNS, values, strict=True)))
@@ -115,10 +115,12 @@ def repair(context: Context, memory: int = 2**30, history: int = 4) -> Head:
         targets = [context.rows(task, "train").targets[mask] for task, mask in masks.items()]
         return Views(features, torch.cat(targets))
 
-    kept = remember(None, views(0, {0: affordable(context, 0, FEATURES, memory)}), shared=shared)
+    kept = remember(
+        None, views(0, {0: rows_within_memory(context, 0, FEATURES, memory)}), shared=shared
+    )
     for now in progress(layout.tasks[1:], "Repairing the head", "tasks"):
-        current = views(now, {now: affordable(context, now, FEATURES, memory)})
+        current = views(now, {now: rows_within_memory(context, now, FEATURES, memory)})
         replayed = views(now, {task: context.replayed(now, task) for task in range(now)})
         kept = remember(kept, current, replayed, shared)
-    heads = [layout.choices(tasks[0], last) for tasks in rivals(layout, last)]
+    heads = [layout.choices(tasks[0], last) for tasks in head_groups(layout, last)]
     return repaired_head(kept, context.logits(last, last, "train").shape[1], heads, context.seed)

@@ -1,0 +1,1 @@
+"""What became of each feature, its part in the loss, and the causal tests of that."""

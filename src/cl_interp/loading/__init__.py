@@ -1,0 +1,1 @@
+"""Loading a study's models, and reading its inputs."""

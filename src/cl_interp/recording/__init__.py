@@ -1,0 +1,1 @@
+"""Running every checkpoint on every task, and storing what it computes."""

@@ -1,0 +1,80 @@
+"""From a study to its store."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from cl_interp.devices import Team
+from cl_interp.loading.loaded_study import LoadedStudy
+from cl_interp.recording.shard_writer import ShardWriter
+from cl_interp.store.folder import Folder
+from cl_interp.store.manifest import MANIFEST, SHARDS, Manifest
+from cl_interp.store.outcomes import accuracy_matrix
+from cl_interp.store.shards import Shards
+from cl_interp.store.store import Store
+from cl_interp.study.settings import CUSTOM
+from cl_interp.study.study import Study
+from cl_interp.validation.alternatives import check_order, check_preprocessing
+from cl_interp.validation.dry_run import DryRun, dry_runs
+from cl_interp.validation.rebuild import check_logged, check_rebuild, require_outputs
+
+AnalysisSettings = Mapping[str, dict[str, Any] | None]
+
+
+def record_study(
+    loaded: LoadedStudy, analyses: AnalysisSettings, folder: Folder, team: Team
+) -> Store:
+    """Check the checkpoints, record what the store lacks, and write its manifest. The small test
+    splits come first, so that the checks on them can stop a run early."""
+    study, shards = loaded.study, Shards(folder.path / SHARDS)
+    if team.leads:
+        logging.getLogger(__name__).info(study.preprocessing)
+    checkpoints = dry_runs(loaded, shards, team)
+    last_of_task, failing = [checkpoints[task] for task in study.layout.tasks], []
+    require_outputs(study.layout, last_of_task)
+    if study.check:
+        check_preprocessing(loaded, shards, last_of_task[0])
+        failing = check_rebuild(study, last_of_task)
+    writer = ShardWriter(loaded, checkpoints, shards)
+    writer.require_room()
+
+    writer.record("test", team)
+    tested = Store(_manifest(study, analyses, checkpoints, writer), shards)
+    check_order(tested, failing)
+    if study.expected_accuracy is not None:
+        check_logged(study, accuracy_matrix(tested))
+
+    writer.record("train", team)
+    store = Store(_manifest(study, analyses, checkpoints, writer), shards)
+    if team.leads:
+        folder.write(MANIFEST, store.manifest.to_json())
+    return store
+
+
+def _manifest(
+    study: Study, analyses: AnalysisSettings, checkpoints: Mapping[int, DryRun], writer: ShardWriter
+) -> Manifest:
+    dictionary = study.dictionary_settings
+    if dictionary.method is not None:
+        dictionary = dictionary.model_copy(update={"method": CUSTOM})
+    settings: dict[str, Any] = study.settings() | {
+        "sites": checkpoints[0].sites,
+        "pairs": study.compared,
+        "analyses": list(analyses),
+        "metric": study.metric if isinstance(study.metric, str) else CUSTOM,
+        "dictionary": dictionary,
+        "latents": dictionary.latents,
+    }
+    return Manifest(
+        **settings,
+        analysis_settings=dict(analyses),
+        classes=study.layout.classes,
+        names=study.layout.names,
+        outputs=study.layout.outputs,
+        classifier=study.classifier if isinstance(study.classifier, str) else CUSTOM,
+        replay=study.replayed,
+        preprocessing=study.preprocessing,
+        studied=checkpoints[0].studied,
+        checkpoints={id: dry_run.info for id, dry_run in checkpoints.items()},
+        shards=dict(sorted(writer.entries().items())),
+    )

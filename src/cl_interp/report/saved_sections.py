@@ -1,0 +1,20 @@
+"""A user's section in the form that a result keeps, so that the report needs none of their code."""
+
+from cl_interp.report.page import Html, Section, blocks_html, needs_plotly
+from cl_interp.result_files.description import SavedSection
+
+
+def saved_section(section: Section) -> SavedSection:
+    """The section, with its blocks rendered."""
+    return SavedSection(
+        title=section.title,
+        finding=section.finding,
+        folded=section.folded,
+        html=blocks_html(section),
+        has_figures=needs_plotly(section),
+    )
+
+
+def restored_section(saved: SavedSection) -> Section:
+    """A section that gives the same page."""
+    return Section(saved.title, saved.finding, [Html(saved.html, saved.has_figures)], saved.folded)

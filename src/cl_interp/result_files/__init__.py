@@ -1,0 +1,1 @@
+"""What a finished run holds, and its files: all that the report may read."""

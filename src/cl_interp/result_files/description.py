@@ -1,0 +1,81 @@
+"""`report-data/run.json`: what a result is of, and where its parts are."""
+
+import math
+
+from pydantic import BaseModel
+from torch import Tensor
+
+from cl_interp.accounts.pair import PairId
+from cl_interp.metrics import ACCURACY
+from cl_interp.store.manifest import Manifest
+from cl_interp.store.store import Store
+
+
+class Units(BaseModel, frozen=True):
+    """What the accounts' scores are called, and how they are shown."""
+
+    name: str = ACCURACY.name
+    unit: str = ACCURACY.unit
+
+
+class TaskInfo(BaseModel, frozen=True):
+    """What the report says of a task beyond its tables."""
+
+    training_images: int
+    test_images: int
+    learned: bool
+    """Whether its own checkpoint does better than chance."""
+
+
+class SavedSection(BaseModel, frozen=True):
+    """The section that a user's analysis drew, which we could not draw again."""
+
+    title: str
+    finding: str
+    folded: bool
+    html: str
+    has_figures: bool
+
+
+class AnalysisInfo(BaseModel, frozen=True):
+    """The names of what one analysis found."""
+
+    name: str
+    tables: list[str]
+    summary: list[str]
+    files: list[str]
+    section: SavedSection | None
+    """None for a built-in analysis."""
+
+
+class RunInfo(BaseModel, frozen=True):
+    """A finished run."""
+
+    manifest: Manifest
+    """As it was then. Recording the folder again changes the store's, but removes no shard."""
+    units: Units
+    tasks: list[TaskInfo]
+    analyses: list[AnalysisInfo]
+    dictionaries: dict[str, str]
+    """The key of each site's dictionary in the store."""
+    latents: list[tuple[PairId, str]]
+    """Each pair, with the key of its latents."""
+
+
+def task_info(store: Store, task: int) -> TaskInfo:
+    """A task is not learned if its own checkpoint guesses, among the task's classes or among all
+    that it has seen. Every class counts alike, and too few test images prove nothing."""
+    logits, targets = store.logits(task, task, "test"), store.rows(task, "test").targets
+
+    def guesses(choices: Tensor) -> bool:
+        right, chance = ACCURACY.score(logits, targets, choices), 1 / len(choices)
+        balanced = sum(float(right[targets == x].mean()) for x in targets.unique())
+        noise = min(2 * math.sqrt(chance * (1 - chance) / len(right)), 0.1)
+        return chance < 1 and balanced / len(targets.unique()) <= chance + noise
+
+    among = store.layout.columns(task).unique(), store.layout.choices(task, task)
+    return TaskInfo(
+        training_images=len(store.rows(task, "train")),
+        test_images=len(targets),
+        learned=not any(map(guesses, among)),
+    )

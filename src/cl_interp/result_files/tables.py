@@ -1,0 +1,81 @@
+"""The main tables: every pair's account and features, joined."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+
+import pandas as pd
+
+from cl_interp.accounts.pair import PairId
+from cl_interp.accounts.stage import PairAccount
+from cl_interp.attribution.stage import Coverage, FeatureTables, PairFeatures
+from cl_interp.features.account import Estimate
+
+PAIR_COLUMNS = list(PairId._fields)
+_FEATURE_COLUMNS = [
+    *("feature", "checkpoint", "strength", "capacity", "drift_angle", "readout_angle"),
+    *("blame", "stability", "fate"),
+]
+"""The columns that `features` has even with no rows."""
+_UNDEFINED = Estimate(math.nan, math.nan, math.nan)
+
+
+@dataclass(frozen=True)
+class MainTables(FeatureTables):
+    """The tables that every run has. Each begins with `PAIR_COLUMNS`."""
+
+    accounts: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def of_pair(self, pair: PairId) -> "MainTables":
+        """Each table's rows about one pair."""
+        return MainTables(
+            **{
+                name: x[(x.site == pair.site) & (x.before == pair.before) & (x.after == pair.after)]
+                for name, x in vars(self).items()
+            }
+        )
+
+
+MAIN_TABLES = [table.name for table in fields(MainTables)]
+
+
+def main_tables(
+    accounts: Mapping[PairId, PairAccount], features: Mapping[PairId, PairFeatures]
+) -> MainTables:
+    """The tables of all pairs, in the order of `features`."""
+    parts: dict[str, list[pd.DataFrame]] = {name: [] for name in MAIN_TABLES}
+    for pair, found in features.items():
+        tables = dict(vars(found.tables))
+        if pair in accounts:
+            tables["accounts"] = pd.DataFrame([_account_row(accounts[pair], found.coverage)])
+        for name, table in tables.items():
+            if len(table):
+                parts[name].append(table.assign(**pair._asdict())[[*PAIR_COLUMNS, *table.columns]])
+    return MainTables(**{name: _joined(name, tables) for name, tables in parts.items()})
+
+
+def _joined(name: str, tables: list[pd.DataFrame]) -> pd.DataFrame:
+    if tables:
+        return pd.concat(tables, ignore_index=True)
+    return pd.DataFrame(columns=PAIR_COLUMNS + (_FEATURE_COLUMNS if name == "features" else []))
+
+
+def _account_row(found: PairAccount, coverage: Coverage) -> dict[str, float]:
+    row = {
+        "scale": found.scale,
+        "accuracy_before": found.before.overall,
+        "task_accuracy_before": found.before.within,
+        "spliced_before": coverage.spliced_before,
+        "accuracy_after": found.after.overall,
+        "task_accuracy_after": found.after.within,
+        "spliced_after": coverage.spliced_after,
+    }
+    for name, estimate in found.account.estimates().items():
+        row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate or _UNDEFINED
+    return row | {
+        "competition_refitted": found.refitted.refitted if found.refitted else math.nan,
+        "competition_frozen": found.refitted.frozen if found.refitted else math.nan,
+        "covered": found.before.within - coverage.changed,
+        "fvu": coverage.fvu,
+        "accuracy_batchnorm": found.batchnorm,
+    }

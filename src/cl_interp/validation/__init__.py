@@ -1,0 +1,1 @@
+"""Checking, before anything large is recorded, that the checkpoints are what the study says."""
