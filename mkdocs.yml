@@ -23,6 +23,7 @@ nav:
       - analyses.md
       - crosscoders.md
       - training.md
+      - extending.md
   - Findings:
       - toy-models.md
       - case-studies/README.md

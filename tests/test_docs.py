@@ -11,11 +11,12 @@ import pytest
 import torch
 import typer
 from nbclient import NotebookClient
+from pydantic import TypeAdapter
 
 import cl_interp
 from cl_interp.checkpoints.contents import read_contents
 from cl_interp.demo import run_demo
-from cl_interp.study.schema import StudyTable
+from cl_interp.study.schema import StudyFile
 from tests.cl_interp import planted
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +24,7 @@ ROOT = Path(__file__).parents[1]
 
 def blocks(page, language):
     text = (ROOT / "docs" / page).read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return re.findall(rf"^```{language}[^\n]*\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def run_examples(page, **given):
@@ -42,8 +43,10 @@ def test_the_python_page():
     assert (names["silenced"] == names["silenced"][0]).all()
 
 
-def test_the_analysis_on_the_architecture_page():
-    study = planted.study(planted.Net(), analyses=[run_examples("architecture.md")["NORMS"]])
+def test_the_analysis_on_the_page_on_extending():
+    study = planted.study(
+        planted.Net(), analyses=[run_examples("extending.md")["NORMS"]], dictionary=planted.QUICK
+    )
     assert "end 1.00 times as long" in cl_interp.run(study, "out").html()
 
 
@@ -51,7 +54,10 @@ def test_the_analyses_page():
     run_demo("out/demo")
     names = run_examples("analyses.md")
     assert names["exponents"].isfinite().all() and len(names["risk"].by_class()) == 2
-    assert (names["head"](names["features"]).argmax(1) == names["old_targets"]).any()
+    context = names["context"]
+    features, targets = context.activations(1, 0, "test"), context.rows(0, "test").targets
+    repaired = (names["head"](features).argmax(1) == targets).double().mean()
+    assert repaired > max(context.accuracy()[1][0], 0.8)
 
 
 def test_the_crosscoders_page():
@@ -99,7 +105,10 @@ def test_the_avalanche_recipe_saves_files_that_load():
 @pytest.mark.parametrize("page", ["study-file.md", "checkpoints.md"])
 def test_each_study_file_or_part_of_one_is_valid(page):
     rest = {"scenario": "class", "checkpoints": "*.pt", "data": {"source": "data"}}
-    assert [StudyTable.model_validate(rest | tomllib.loads(x)) for x in blocks(page, "toml")]
+    assert [
+        TypeAdapter(StudyFile).validate_python(rest | tomllib.loads(x))
+        for x in blocks(page, "toml")
+    ]
 
 
 def test_each_command_of_the_manual_has_its_options():
@@ -125,7 +134,18 @@ def test_each_public_name_has_a_docstring_and_is_in_the_reference():
         assert getattr(cl_interp, name).__doc__ and f".{name}\n" in reference
 
 
+PRINTED = {
+    "1_tour": r"0 features restored: \d+%.*[1-5] features restored: \d+%",
+    "2_your_checkpoints": r"scenario = .*`tasks`",
+    "3_crosscoders": r"found: (9\d|100)%.*length ratio: 0\.(49|5[01]) if halved, 1\.0\d if not",
+    "4_toy_models": r"recovered: (9[7-9]|100)%",
+    "5_extending_a_case_study": r"Holding features slows their drift",
+}
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook(path):
+def test_a_notebook_prints_what_it_promises(path):
     notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=600).execute()
-    assert notebook.cells[-1].outputs
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    text = "".join(x.get("text") or x.get("data", {}).get("text/plain", "") for x in outputs)
+    assert re.search(PRINTED[path.stem], text, re.DOTALL), text

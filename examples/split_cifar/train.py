@@ -37,14 +37,9 @@ class Run(NamedTuple):
 RUNS = {
     "vit": Run("vit", {"classes": 10}, "task", 5, 1e-3),
     "resnet": Run("ResNet", {"classes": 10}, "class", 5, 3e-3),
+    "convnext": Run("convnext", {"classes": 10}, "task", 5, 2e-3),
     "pretrained": Run("resnet18", {"classes": 10, "size": 128}, "task", 5, 1e-3),
     "resnet-100": Run("ResNet", {"classes": 100, "width": 128}, "class", 5, 3e-3),
-    "convnext-100": Run("convnext", {"classes": 100}, "class", 10, 2e-3),
-    "vit-100": Run("vit", {"classes": 100}, "class", 10, 1e-3),
-    "resnet-100-task": Run("ResNet", {"classes": 100, "width": 96}, "task", 10, 3e-3),
-    "pretrained-50": Run("resnet18", {"classes": 50, "size": 64}, "class", 5, 1e-3, epochs=2),
-    "convnext": Run("convnext", {"classes": 10}, "task", 5, 2e-3),
-    "vit-60": Run("vit", {"classes": 60}, "class", 6, 1e-3),
 }
 
 

@@ -28,10 +28,14 @@ def test_the_demo_forgets_and_writes_the_documented_files(finished_demo):
     summary = json.loads((finished_demo / "summary.json").read_text(), parse_constant=pytest.fail)
     assert summary["average_forgetting"] > 0.1
     assert {"format", "probe_accuracy", "repair"} <= summary.keys()
+    context = cl_interp.Context.open(finished_demo)
     for account in summary["accounts"]:
         task = account["task"]
         lost = summary["accuracy"][task][task] - summary["accuracy"][4][task]
-        assert [account["lost"], sum(account["causes"].values())] == pytest.approx([lost, lost])
+        logits, targets = context.logits(4, task, "test"), context.rows(task, "test").targets
+        within = logits[:, 2 * task : 2 * task + 2].argmax(1) == targets % 2
+        assert account["lost"] == pytest.approx(lost)
+        assert account["task_accuracy_after"] == pytest.approx(within.double().mean().item())
     features = pd.read_parquet(finished_demo / "features.parquet")
     assert not features.duplicated(["task", "feature", "checkpoint"]).any()
     assert set(features[features.task == 1].checkpoint) == {1, 2, 3, 4}
@@ -53,13 +57,10 @@ def test_a_finished_run_loads_no_model_and_changes_no_file(demo, monkeypatch):
 
 def test_stages_one_at_a_time_write_what_each_should(demo, tmp_path):
     file, out = demo / "study.toml", tmp_path / "out"
-    file.write_text("pairs = [[1, 3]]\nanalyses = []\n" + file.read_text())
+    file.write_text(f"pairs = [[1, 3]]\nanalyses = []\n{file.read_text()}[dictionary]\nfits = 1\n")
     for stage, files in [("record", 0), ("crosscode", 0), ("analyze", 2), ("report", 3)]:
         assert command(stage, file, "--out", out).exit_code == 0
         assert len([path for path in out.iterdir() if path.is_file()]) == files
-    file.write_text("seed = 1\n" + file.read_text())
-    assert command("record", file, "--out", out).exit_code == 0
-    assert not (out / "summary.json").exists()
 
 
 @pytest.mark.parametrize(

@@ -29,10 +29,23 @@ def old(tmp_path):
 def test_the_store_and_a_crosscoder_read_as_they_did(old):
     context = cl_interp.Context.open(old)
     assert context.accuracy() == json.loads((old / "summary.json").read_text())["accuracy"]
-    assert context.manifest.dictionary.latents == 16
+    assert context.manifest.dictionary_settings.latents == 16
     x = torch.stack([context.activations(s, 0, "test") for s in (0, 1)], 1)
     expected = load_file(old.parent / "latents.safetensors")["latents"]
     torch.testing.assert_close(Crosscoder.from_pretrained(old.parent / "coder").encode(x), expected)
+
+
+def test_the_results_open_as_they_were_written(old):
+    (old / "report.html").write_text("the report")
+    result = cl_interp.Result.load(old)
+    assert result.summary == json.loads((old / "summary.json").read_text())
+    assert len(result.tables) == 7 and "blame_own" in result.features
+    pd.testing.assert_frame_equal(
+        result.tables["faces"], pd.read_parquet(old / "tables/faces.parquet")
+    )
+    assert result.html() == "the report" and len(result.context.rows(1, "train")) == 100
+    with pytest.raises(cl_interp.InputError, match="cl-interp run FOLDER"):
+        result.latents(0)
 
 
 @pytest.mark.parametrize("source", ["folder", "study"])

@@ -52,7 +52,7 @@ def file_key(path: Path) -> str:
 
 
 class _Hasher:
-    """The bytes that stand for tensors, text, lists and dicts are part of the store's format: every
+    """The bytes that stand for tensors, text and lists are part of the store's format: every
     shard's checksum is made of them."""
 
     def __init__(self, with_code: bool) -> None:
@@ -79,8 +79,10 @@ class _Hasher:
             self._add([value.dtype.str, value.shape, content])
         elif isinstance(value, Mapping):
             names = {name if isinstance(name, str) else key_of(name): name for name in value}
+            self._digest.update(b"dict")
             self._add([(text, value[names[text]]) for text in sorted(names)])
         elif isinstance(value, Set):
+            self._digest.update(b"set")
             self._add(sorted(map(key_of, value)))
         elif isinstance(value, list | tuple):
             self._digest.update(f"list{len(value)}".encode())

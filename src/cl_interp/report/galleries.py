@@ -84,7 +84,7 @@ def forgotten_gallery(thumbnails: Thumbnails, confusions: pd.DataFrame) -> Galle
             f"{row['forgotten']} of {row['images']} images went from right to wrong; "
             f"{row['taken_for_count']} are now taken for {row['taken_for']}."
         ) + (f" Features most to blame: {blamed}." if blamed else "")
-        images = thumbnails.at(list(row["rows"])).pixels
+        images = thumbnails.at(list(map(int, row["rows"]))).pixels
         strips.append(Strip(row["class"], images, list(row["rows_taken_for"]), note))
     return Gallery(
         strips, "The images whose margin fell most, each above what it is now taken for."

@@ -21,6 +21,8 @@ from PIL import Image
 from plotly.offline import get_plotlyjs
 from torch import Tensor
 
+from cl_interp.files import strict_json as strict_json
+
 
 class Block:
     """Something that a section holds."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import pandas as pd
 from safetensors import SafetensorError
@@ -23,6 +23,7 @@ from cl_interp.store.folder import Folder
 REPORT = "report.html"
 MAIN_FILES = (SUMMARY, "features.parquet", REPORT)
 RUN, THUMBNAILS = "report-data/run.json", "report-data/thumbnails.safetensors"
+ResultT = TypeVar("ResultT", bound="SavedResult")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -41,7 +42,7 @@ class SavedResult:
     """The other files that the analyses made."""
 
     @classmethod
-    def load(cls, folder: str | Path) -> Self:
+    def load(cls: type[ResultT], folder: str | Path) -> ResultT:
         """Open a finished run, of this release or an earlier one. It computes nothing and changes
         nothing, so the folder may be read-only, or a copy."""
         folder = Path(folder).expanduser().resolve()

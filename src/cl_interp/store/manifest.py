@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +71,11 @@ class Manifest(StudySettings):
         """Changes with all but the analyses, the checks and the checkpoints' names."""
         left_out = {"analyses", "analysis_settings", "check", "checkpoints"}
         models = [(id, x.key, x.task, x.step) for id, x in self.checkpoints.items()]
-        return key_of(_adapter().dump_python(self, exclude=left_out), models)
+        return key_of(_JSON.dump_python(self, exclude=left_out), models)
 
     def to_json(self) -> bytes:
         """The content of the manifest's file."""
-        return _adapter().dump_json(self, indent=1)
+        return _JSON.dump_json(self, indent=1)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -87,14 +87,12 @@ class Manifest(StudySettings):
             content = json.loads(path.read_bytes())
             if content["format"] > FORMAT:
                 raise InputError(f"{path} is from a newer cl-interp. Upgrade to open it.")
-            return _adapter().validate_python(content)
+            return _JSON.validate_python(content)
         except (ValidationError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged. Run the study again to repair it.") from error
 
 
-@cache
-def _adapter() -> TypeAdapter[Manifest]:
-    return TypeAdapter(Manifest)
+_JSON = TypeAdapter(Manifest)
 
 
 def entry(task: int, split: Split, what: str = ROWS, checkpoint: int | None = None) -> str:

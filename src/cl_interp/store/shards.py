@@ -39,7 +39,7 @@ class Shards:
                 with safe_open(self.path(key), "pt") as file:
                     header = file.metadata() or {}
                     tensors = {name: file.get_tensor(name) for name in list(file.keys())}
-                    if header.get("checksum") == key_of(key, tensors, header.get("meta")):
+                    if header.get("checksum") == _checksum(key, tensors, header.get("meta")):
                         self._intact.add(key)
             except (FileNotFoundError, SafetensorError):
                 return False
@@ -56,7 +56,7 @@ class Shards:
         """Add a shard, by atomic rename."""
         tensors = {name: x.detach().cpu().contiguous() for name, x in shard.tensors.items()}
         meta = json.dumps(shard.meta, default=lambda value: value.tolist())
-        header = {"meta": meta, "checksum": key_of(key, tensors, meta)}
+        header = {"meta": meta, "checksum": _checksum(key, tensors, meta)}
         with replacing(self.path(key), durable=False) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, header))
         self._intact.add(key)
@@ -66,3 +66,7 @@ class Shards:
         if key not in self:
             self.write(key, make())
         return self.read(key)
+
+
+def _checksum(key: str, tensors: dict[str, Tensor], meta: str | None) -> str:
+    return key_of(key, [(name, tensors[name]) for name in sorted(tensors)], meta)

@@ -1,6 +1,9 @@
 """Every analysis gives a page on every kind of study, and no sentence of it holds a NaN."""
 
 import re
+import subprocess
+import sys
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -34,10 +37,11 @@ STUDIES = {
 
 def analyse(context, kernels=("head", "network")):
     small = ftle.analysis(images=6), ntk.analysis(images=3, modes=1, kernels=kernels)
+    found = {}
     for analysis in (collapse.ANALYSIS, probes.ANALYSIS, *small, images.ANALYSIS):
-        findings = cl_interp.Findings.from_shard(analysis.compute(context).to_shard())
-        context.findings[analysis.name] = findings
-        yield analysis, findings
+        findings = analysis.compute(replace(context, findings=found))
+        found[analysis.name] = cl_interp.Findings.from_shard(findings.to_shard())
+        yield analysis, found[analysis.name]
 
 
 def sentences(block):
@@ -54,6 +58,15 @@ def test_a_page_comes_out(kind, tmp_path):
     for analysis, findings in analyse(cl_interp.record(STUDIES[kind](), tmp_path), kernels):
         for text in sentences(analysis.draw(findings)):
             assert not re.search(r"\b(nan|inf|<NA>)\b", text), text
+
+
+def test_the_mathematics_and_the_trainer_import_no_charts():
+    code = (
+        "import sys, cl_interp.training\n"
+        "from cl_interp.analyses import collapse, ftle, ntk, probes\n"
+        "print({'plotly', 'timm'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.gpu

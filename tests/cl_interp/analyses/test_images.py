@@ -1,5 +1,5 @@
-import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -32,15 +32,16 @@ def test_the_error_of_a_random_score_is_that_of_the_rank_sum_test():
 
 
 def test_each_analysis_lands_on_the_right_image(replayed):
-    context = copy.copy(replayed)
     analyses = probes.ANALYSIS, ftle.analysis(images=30), ntk.analysis(images=20, modes=2)
-    context.findings = {analysis.name: analysis.compute(context) for analysis in analyses}
+    context = replace(replayed, findings={x.name: x.compute(replayed) for x in analyses})
     plain = images.ANALYSIS.compute(context).tables["images"]
     blamed = plain[["task", "before", "after", "id"]].assign(
         site="features", feature=plain.id, feature_blame=0.0, exposure=-1.0 * plain.forgotten
     )
     both = pd.concat([blamed.sample(frac=1, random_state=0), blamed.assign(site="0", feature=-1)])
-    context.findings["features"] = Findings({"images": both})
+    context = replace(
+        context, findings={**context.findings, "features": Findings({"images": both})}
+    )
     findings = images.ANALYSIS.compute(context)
     table = findings.tables["images"]
 

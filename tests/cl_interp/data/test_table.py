@@ -136,7 +136,7 @@ def test_a_timm_model_of_its_own_size_is_not_cropped(tmp_path):
     torch.testing.assert_close(found.inputs[0], as_tensor(RGB[:32, :32]) * 2 - 1)
 
 
-@pytest.mark.parametrize("kind", ["ViT", "ConvNext", "Bit", "DeiT"])
+@pytest.mark.parametrize("kind", ["ViT", "ConvNext", "Bit", "DeiT", "MobileViT", "EfficientNet"])
 def test_the_hubs_preprocessing_is_the_default(tmp_path, kind):
     processor = getattr(transformers, f"{kind}ImageProcessor")()
     processor.size = (
@@ -146,8 +146,17 @@ def test_the_hubs_preprocessing_is_the_default(tmp_path, kind):
     transformers.ViTConfig().save_pretrained(tmp_path / "base")
     found = read_all(of_cells(tmp_path, list(map(encode, IMAGES)), model={"hf": "base"}))
     expected = processor(IMAGES, return_tensors="pt")["pixel_values"]
-    # The processor resizes with torch, which rounds differently from Pillow.
-    torch.testing.assert_close(found.inputs, expected, atol=0.04, rtol=0)
+    torch.testing.assert_close(found.inputs, expected)
+
+
+def test_a_size_or_a_transform_goes_with_the_rest_of_the_processor(tmp_path):
+    """MobileViT's turns RGB into BGR."""
+    transformers.MobileViTImageProcessor().save_pretrained(tmp_path / "base")
+    transformers.ViTConfig().save_pretrained(tmp_path / "base")
+    (tmp_path / "dim.py").write_text("def dim(image): return image / 2")
+    data = {"model": {"hf": "base"}, "size": [37, 50], "transform": "dim.py:dim"}
+    found = read_all(of_cells(tmp_path, [encode(RGB)], **data))
+    torch.testing.assert_close(found.inputs[0], as_tensor(RGB).flip(0) / 2)
 
 
 def test_vectors(tmp_path):

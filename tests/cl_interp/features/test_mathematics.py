@@ -9,12 +9,12 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 from sklearn.metrics import r2_score, roc_auc_score
 
 from cl_interp.features import account, geometry
-from cl_interp.features.blame import margin
 from cl_interp.features.coordinates import compare_coordinates
 from cl_interp.features.fates import changes, fates
 from cl_interp.features.recovery import ProbeFitter, area_under_curve, recovery
 from cl_interp.features.regression import RidgeRegression, predict_earlier
 from cl_interp.features.stability import match, stability
+from cl_interp.metrics import margin
 
 seeds = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
 

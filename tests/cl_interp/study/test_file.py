@@ -147,10 +147,9 @@ def test_settings_reach_the_study(tmp_path, digits):
     assert study.layout.columns(1).tolist() == [8, 12]
     assert study.class_names == dict(enumerate(NAMES))
     assert study.preprocessing == (
-        "Images were read as RGB, resized to a shorter side of 235 (bicubic), centre-cropped to "
-        "224×224, scaled to 0–1 and normalised with mean [0.485, 0.456, 0.406] and std "
-        "[0.229, 0.224, 0.225] (defaults from timm's resnet18). Test examples are from the 'test' "
-        "split."
+        "Images were read as RGB, resized (size 224×224, crop_pct 0.95, bicubic), scaled to 0–1 "
+        "and normalised with mean [0.485, 0.456, 0.406] and std [0.229, 0.224, 0.225] (by timm's "
+        "transform for resnet18). Test examples are from the 'test' split."
     )
 
 

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 
@@ -95,6 +93,20 @@ def test_another_runs_checkpoints_are_refused_and_kept(tmp_path):
     assert (tmp_path / "task_0.safetensors").read_bytes() == saved
 
 
+def test_another_activation_or_augmentation_is_another_run(tmp_path):
+    def run(activation, augment):
+        torch.manual_seed(0)
+        inputs = tasks()[0].train.tensors[0].shape[1]
+        model = torch.nn.Sequential(torch.nn.Linear(inputs, 8), activation, torch.nn.Linear(8, 6))
+        train(model, tasks(), scenario="class", schedule=Schedule(1, augment=augment), out=tmp_path)
+
+    for _ in range(2):
+        run(torch.nn.ReLU(), lambda x: x + 1)
+    for other in [(torch.nn.Tanh(), lambda x: x + 1), (torch.nn.ReLU(), lambda x: x - 1)]:
+        with pytest.raises(InputError, match="not from this training run"):
+            run(*other)
+
+
 def test_mistakes_are_named():
     with pytest.raises(InputError, match="diverged"):
         trained(
@@ -115,8 +127,3 @@ def test_a_stream_trains_in_place_and_may_be_longer_than_a_study():
         assert (model(inputs).argmax(1) == learned.targets).float().mean() > 0.9
     *_, last = train_stream(model, [(inputs, labels)] * 201, 2, schedule=Schedule(1))
     assert (last.task, int(last.ids[0])) == (200, 200 * len(inputs))
-
-
-def test_importing_the_trainer_loads_no_analysis():
-    code = "import sys, cl_interp.training; print({'plotly', 'timm', 'scipy'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -47,8 +47,8 @@ class NetworkKernel:
         with differentiating(self.model), torch.no_grad():
             return torch.cat([self._run(x, self.weights) for x in inputs.split(self.batch_size)])
 
-    def vjp(self, inputs: Tensor, vector: Float[Tensor, "image output"]) -> Weights:
-        """`Jᵀv`."""
+    def pull(self, inputs: Tensor, vector: Float[Tensor, "image output"]) -> Weights:
+        """`Jᵀv`: the vector-Jacobian product (VJP)."""
         total: Weights = {}
         batches = zip(inputs.split(self.batch_size), vector.split(self.batch_size), strict=True)
         with differentiating(self.model), torch.no_grad():
@@ -58,8 +58,9 @@ class NetworkKernel:
                 total = {name: total[name] + part[name] for name in part} if total else part
         return total
 
-    def jvp(self, inputs: Tensor, step: Weights) -> Float[Tensor, "image output"]:
-        """`Jδ`: the first-order change in the outputs when the parameters take this step."""
+    def push(self, inputs: Tensor, step: Weights) -> Float[Tensor, "image output"]:
+        """`Jδ`, the JVP: the first-order change in the outputs when the parameters take this
+        step."""
         with differentiating(self.model), torch.no_grad():
             batches = (partial(self._run, x) for x in inputs.split(self.batch_size))
             return torch.cat([jvp(run, (self.weights,), (step,))[1] for run in batches])
@@ -76,10 +77,10 @@ class NetworkKernel:
         require_positive(ridge=ridge)
         mask = torch.ones_like(residuals) if trained is None else trained.to(residuals)
         if ridge is None:
-            gradients = (x for signs in _signs(mask) for x in self.vjp(new, signs).values())
+            gradients = (x for signs in _signs(mask) for x in self.pull(new, signs).values())
             trace = sum(float(x.square().sum()) for x in gradients) / _RANDOM_VECTORS
             ridge = RELATIVE_RIDGE * trace / float(mask.sum()) or 1.0
-        return self.jvp(old, self.vjp(new, -self._solve(new, mask * residuals, ridge, mask)))
+        return self.push(old, self.pull(new, -self._solve(new, mask * residuals, ridge, mask)))
 
     def coupling(
         self, old: Tensor, new: Tensor, trained: Bool[Tensor, "new output"] | None = None
@@ -87,7 +88,9 @@ class NetworkKernel:
         """The squared norm of each row of `K_AB`, estimated from eight random vectors. Their sum is
         `‖K_AB‖_F²`."""
         mask = torch.ones_like(self.outputs(new)) if trained is None else trained.float()
-        return torch.stack([self.jvp(old, self.vjp(new, z)) for z in _signs(mask)]).square().mean(0)
+        return (
+            torch.stack([self.push(old, self.pull(new, z)) for z in _signs(mask)]).square().mean(0)
+        )
 
     def modes(self, old: Tensor, count: int, outputs: Sequence[int] | None = None) -> Modes:
         """Up to `count` leading eigenvectors of `K_AA`, on these outputs or all."""
@@ -99,7 +102,7 @@ class NetworkKernel:
         def times(vector: np.ndarray) -> np.ndarray:
             full = zeros.clone()
             full[:, columns] = torch.tensor(vector).view(len(old), -1).to(zeros)
-            return self.jvp(old, self.vjp(old, full))[:, columns].flatten().double().cpu().numpy()
+            return self.push(old, self.pull(old, full))[:, columns].flatten().double().cpu().numpy()
 
         start = times(np.random.default_rng(0).normal(size=size))
         if not start.any():
@@ -134,7 +137,7 @@ class NetworkKernel:
                 break
             earlier = torch.cat([earlier, residual.reshape(1, -1) / size])
             product = (
-                self.jvp(inputs, self.vjp(inputs, direction)).to(mask) * mask + ridge * direction
+                self.push(inputs, self.pull(inputs, direction)).to(mask) * mask + ridge * direction
             )
             length = size**2 / (direction * product).sum()
             solution, residual = solution + length * direction, residual - length * product
