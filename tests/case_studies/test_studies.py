@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 from importlib import import_module
 
+import pandas as pd
 import pytest
 import timm
 import torch
@@ -12,6 +13,7 @@ from case_studies.__main__ import COMMANDS, app
 from case_studies.data import Images, load
 from case_studies.low_rank.experiments import Forecast
 from case_studies.plasticity.experiments import LongStream
+from case_studies.sweep import collect
 from cl_interp.training import Method, train_stream
 
 
@@ -19,8 +21,47 @@ def experiments(name, scale):
     return import_module(f"case_studies.{name}").STUDY.experiments(scale)
 
 
+PLANTED = {
+    "causes": [
+        ("replay halves misalignment (task", "task: none", "accounts", "misalignment"),
+        ("replay halves competition (class", "class: none", "accounts", "competition"),
+    ],
+    "face_to_forgetting": [
+        ("More is misaligned than degraded", "ViT", "accounts", "misalignment"),
+        ("A ViT's features mostly fade", "ViT", "fates", "faded"),
+    ],
+    "heads_collapse": [
+        ("The head forgets more than the features: class", "class, 5%", "forgetting", "shallow"),
+        ("Pretraining lessens deep forgetting", "class, 5%", "forgetting", "deep"),
+        ("Head repair helps", "class, 5%", "repair", "repaired"),
+    ],
+    "low_rank": [
+        ("The spectral regulariser beats EWC", "spectral", "accuracy", "final"),
+        ("Separate heads forget less", "none, many heads", "accuracy", "final"),
+    ],
+    "plasticity": [
+        ("Plasticity is lost: narrow tanh", "narrow tanh: fresh", "stream", "test"),
+        ("FTLE falls: narrow tanh", "narrow tanh: fresh", "stream", "ftle"),
+        ("FTLE rises: wide tanh", "wide tanh: plain", "stream", "ftle"),
+    ],
+}
+"""The start of a claim, and the experiment, table and column that make it true when they are
+high."""
+
+
+def verdict_with(study, results, value, statement, experiment, table, column):
+    """The verdict on three copies of the one seed, with one column of one experiment replaced."""
+    tables = {
+        name: pd.concat([rows.assign(seed=seed) for seed in range(3)], ignore_index=True)
+        for name, rows in results.tables.items()
+    }
+    tables[table].loc[tables[table].experiment == experiment, column] = value
+    claims = study.claims(replace(results, tables=tables))
+    return next(claim.verdict for claim in claims if claim.statement.startswith(statement))
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_smoke_scale_runs_offline_and_opens_with_its_claims(name, tmp_path):
+def test_smoke_scale_runs_offline_and_its_claims_follow_planted_results(name, tmp_path):
     result = CliRunner().invoke(app, [name, "--out", str(tmp_path), "--scale", "smoke"])
     assert result.exit_code == 0, result.output
     summary, html = (
@@ -28,10 +69,14 @@ def test_smoke_scale_runs_offline_and_opens_with_its_claims(name, tmp_path):
         (tmp_path / "report.html").read_text("utf-8"),
     )
     assert len(summary["jobs"]) == len(experiments(name, "smoke"))
-    assert {claim["verdict"] for claim in summary["claims"]} == {"inconclusive"}
     undefined = [claim["statement"] for claim in summary["claims"] if claim["mean"] is None]
     assert not undefined
     assert html.index("<table>") < html.index('class="plot"')
+    study = import_module(f"case_studies.{name}").STUDY
+    results = collect(study.experiments("smoke"), 1, tmp_path)
+    for planted in PLANTED[name]:
+        verdicts = [verdict_with(study, results, value, *planted) for value in (1e3, -1e3)]
+        assert verdicts == ["holds", "does not hold"], planted
 
 
 def test_a_missing_data_folder_is_a_short_error(tmp_path):

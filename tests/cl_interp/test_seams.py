@@ -39,7 +39,7 @@ def test_a_metric(demo):
     (account,) = result.summary["accounts"]
     assert account["lost"] == pytest.approx(brier(4, 10) - brier(0, 2), abs=1e-5)
     assert account["causes"]["competition"] == pytest.approx(brier(4, 10) - brier(4, 2), abs=1e-5)
-    assert "Brier units" in result.sections[0].finding and "%" not in result.sections[0].finding
+    assert f"to −{brier(4, 10):.3g} Brier units" in result.sections[0].finding
     assert cl_interp.Result.load(demo).html() == result.html()
     with pytest.raises(InputError, match="`metric` of your own"):
         cl_interp.run(demo, demo)

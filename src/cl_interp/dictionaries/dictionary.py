@@ -85,7 +85,7 @@ class Dictionary:
         for checkpoint, reading in enumerate(self.probe_scores):
             for part, values in vars(reading).items():
                 tensors |= {f"{checkpoint}/{part}/{name}": x for name, x in vars(values).items()}
-        return Shard({name: x.clone() for name, x in tensors.items()}, {"tokens": self.tokens})
+        return Shard(tensors, {"tokens": self.tokens})
 
     @classmethod
     def from_shard(cls, shard: Shard, encoder: Encoder, device: torch.device) -> "Dictionary":

@@ -40,9 +40,8 @@ def fit_dictionaries(
         key, shards = keys[site.name], site.store.shards
         if key not in shards or _coder_key(key) not in shards:
             fitted = _fit(site, settings)
-            weights = fitted.coder.weights if isinstance(fitted.coder, Crosscoder) else {}
-            shards.write(_coder_key(key), Shard(weights, _coder_settings(fitted.coder)))
-            shards.write(key, fitted.to_shard())
+            shards.cached(_coder_key(key), partial(_coder_shard, fitted.coder))
+            shards.cached(key, fitted.to_shard)
     team.wait()
     return keys
 
@@ -71,10 +70,10 @@ def _coder_key(key: str) -> str:
     return key_of(key, "crosscoder")
 
 
-def _coder_settings(coder: Any) -> dict[str, Any]:
+def _coder_shard(coder: Any) -> Shard:
     if not isinstance(coder, Crosscoder):
-        return {}
-    return {"kind": coder.kind, "k": coder.k, "threshold": coder.threshold}
+        return Shard()
+    return Shard(coder.weights, {"kind": coder.kind, "k": coder.k, "threshold": coder.threshold})
 
 
 def _encoder(coder: Any, site: Site, settings: DictionarySettings) -> Encoder:

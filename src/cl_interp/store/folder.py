@@ -63,8 +63,9 @@ class Folder:
             and (old := path.read_bytes()) != data
         ):
             write_file(path.with_name(f"{path.stem}.{key_of(old)[:8]}{path.suffix}.kept"), old)
-        (self._claims / name).mkdir(parents=True, exist_ok=True)
-        (self._claims / name / key_of(data)).touch()
+        if not (claim := self._claims / name / key_of(data)).exists():
+            claim.parent.mkdir(parents=True, exist_ok=True)
+            claim.touch()
         write_file(path, data)
 
     def published(self) -> list[str]:

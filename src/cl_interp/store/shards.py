@@ -55,6 +55,8 @@ class Shards:
     def write(self, key: str, shard: Shard) -> None:
         """Add a shard, by atomic rename."""
         tensors = {name: x.detach().cpu().contiguous() for name, x in shard.tensors.items()}
+        if len({x.untyped_storage().data_ptr() for x in tensors.values()}) < len(tensors):
+            tensors = {name: x.clone() for name, x in tensors.items()}  # safetensors refuses ties
         meta = json.dumps(shard.meta, default=lambda value: value.tolist())
         header = {"meta": meta, "checksum": _checksum(key, tensors, meta)}
         with replacing(self.path(key), durable=False) as partial:

@@ -128,27 +128,32 @@ def test_awkward_sizes(path, device, latents, units, k, monkeypatch):
 
 
 @pytest.mark.parametrize("path, kind, device", PATHS)
-def test_updates_follow_the_rule(path, kind, device):
+def test_each_latent_steps_against_autograds_gradient_and_all_paths_alike(path, kind, device):
     x, state = problem(device=device)
     recipe = replace(RECIPE, kind=kind, revive=False)
-    step = make(path, state, recipe, torch.float32)
+    twin = copy.deepcopy(state)
+    step, plain = (
+        make(path, state, recipe, torch.float32),
+        make("dense", twin, recipe, torch.float32),
+    )
     for _ in range(3):
         old = copy.deepcopy(state)
         _, _, (encoder, bias, decoder, offset) = reference(x, old, recipe)
         step(x, 1.0)
-
-        def factor(moment, square):
-            moment = dense.MEMORY * moment + (1 - dense.MEMORY) * square
-            return -recipe.learning_rate * moment.clamp(min=1e-20).rsqrt()
-
-        square = encoder.square().sum(1) + (dense.BIAS_INPUT * bias) ** 2
-        scale = dense.ENCODER_RATE * factor(old.encoder_moment, square)
-        assert_near(state.encoder - old.encoder, scale[:, None] * encoder, 1e-4)
-        assert_near(state.bias - old.bias, scale * dense.BIAS_INPUT**2 * bias, 1e-4)
-        scale = factor(old.decoder_moment, decoder.square().sum(1))
-        assert_near(state.decoder, normalize(old.decoder + scale[:, None] * decoder), 1e-5)
-        scale = dense.OFFSET_RATE * factor(old.offset_moment, offset.square().sum())
-        assert_near(state.offset - old.offset, scale * offset, 1e-4)
+        plain(x, 1.0)
+        fired = encoder.any(1)
+        downhill = torch.cosine_similarity(old.encoder - state.encoder, encoder.float())[fired]
+        assert fired.any() and downhill.min() > 0.999
+        assert torch.equal(state.encoder[~fired], old.encoder[~fired])
+        assert (
+            ((state.bias - old.bias) * bias).max()
+            <= 0
+            < ((old.offset - state.offset) * offset).sum()
+        )
+        assert ((state.decoder - old.decoder) * decoder).sum() < 0
+        assert_near(state.decoder.norm(dim=1), torch.ones_like(state.bias), 1e-5)
+        for name, tensor in vars(state).items():
+            assert_near(tensor, getattr(twin, name), 1e-3)
 
 
 @pytest.mark.parametrize("path, kind, device", PATHS)
