@@ -57,7 +57,7 @@ def test_the_analyses_page():
     context = names["context"]
     features, targets = context.activations(1, 0, "test"), context.rows(0, "test").targets
     repaired = (names["head"](features).argmax(1) == targets).double().mean()
-    assert repaired > max(context.accuracy()[1][0], 0.8)
+    assert repaired > context.accuracy()[1][0] + 0.1
 
 
 def test_the_crosscoders_page():

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from cl_interp.errors import InputError
+from cl_interp.files import write_file
 
 
 def command_line(description: str) -> typer.Typer:
@@ -89,12 +90,21 @@ for _name in STAGES:
 
 
 @app.command()
-def inspect(checkpoints: list[Path]) -> None:
+def inspect(
+    checkpoints: list[Path],
+    out: Annotated[Path | None, typer.Option(help="A new file to write the draft into.")] = None,
+) -> None:
     """Say what checkpoint files hold, and print a draft study file."""
     with exits_cleanly():
         from cl_interp.checkpoints.inspection import describe
 
-        print(describe(checkpoints))
+        if out is None:
+            sys.stdout.buffer.write(describe(checkpoints).encode())  # TOML is UTF-8 everywhere.
+        elif out.exists():
+            raise InputError(f"{out} exists already. Move it, or choose another name.")
+        else:
+            write_file(out, describe(checkpoints, out.parent))
+            print(f"Complete the lines that have comments in {out}.")
 
 
 @app.command()

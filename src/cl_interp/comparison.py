@@ -67,9 +67,9 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     shown = (100 * each[["first accuracy", "final accuracy"]]).join(
         factor(units) * each[quantities]
     )
+    finding = " ".join([*_mismatches(names, summaries), finding])
     blocks: list[Block | str] = [
         *others,
-        *_mismatches(names, summaries),
         Figure(
             stacked_causes(table, "method", causes, units=units),
             f"{units.name.capitalize()} lost at the site {site}, by cause, averaged over old "

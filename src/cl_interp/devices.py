@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_PATIENCE = timedelta(days=7)
+"""Little passes between processes, and one's share of the work can take hours."""
 
 
 def default_device() -> torch.device:
@@ -23,8 +25,8 @@ def default_device() -> torch.device:
 class Team:
     """The processes that work on one folder. A team of one needs no coordination."""
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
+        self.rank, self.size, self._group = rank, size, group
 
     @classmethod
     def launched(cls) -> "Team":
@@ -32,10 +34,11 @@ class Team:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return cls()
         if not dist.is_initialized():
-            # Little passes between processes, and a share of the work can take hours.
-            dist.init_process_group("gloo", timeout=timedelta(days=7))
+            dist.init_process_group("gloo", timeout=_PATIENCE)
             atexit.register(dist.destroy_process_group)
-        return cls(dist.get_rank(), dist.get_world_size())
+        # A group of our own: that of a training script times out in minutes.
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return cls(dist.get_rank(), dist.get_world_size(), group)
 
     @property
     def leads(self) -> bool:
@@ -51,7 +54,7 @@ class Team:
         if self.size == 1:
             return list(results)
         shares: list[Any] = [None] * self.size
-        dist.all_gather_object(shares, results)
+        dist.all_gather_object(shares, results, self._group)
         return [shares[job % self.size][job // self.size] for job in range(sum(map(len, shares)))]
 
     @contextmanager
@@ -68,4 +71,4 @@ class Team:
     def wait(self) -> None:
         """Return when every process has come this far."""
         if self.size > 1:
-            dist.barrier()
+            dist.barrier(self._group)

@@ -3,8 +3,8 @@
 import json
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,14 @@ def strict_json(value: Any) -> str:
 
 def write_file(path: Path, content: bytes | str) -> None:
     """Write bytes or UTF-8 text. A file that already holds them is left untouched."""
-    data = content.encode() if isinstance(content, str) else content
-    if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
-        return
-    with replacing(path) as partial:
-        partial.write_bytes(data)
+    write_files({path: content.encode() if isinstance(content, str) else content})
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """As `write_file`. None replaces an older one until all are on the disk."""
+    with ExitStack() as stack:
+        for path, data in contents.items():
+            if not (
+                path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
+            ):
+                stack.enter_context(replacing(path)).write_bytes(data)

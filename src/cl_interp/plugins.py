@@ -15,6 +15,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from cl_interp.errors import InputError, suggest
+from cl_interp.memory import is_out_of_memory
 
 _STDLIB = sysconfig.get_path("stdlib")
 
@@ -71,6 +72,8 @@ def error_context(action: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.filename in _Uncached.files]
         place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""

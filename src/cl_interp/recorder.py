@@ -10,11 +10,12 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from cl_interp.checkpoints.checkpoint import copied
 from cl_interp.checkpoints.saved import load_weights
+from cl_interp.checkpoints.snapshots import copied, require_faithful
 from cl_interp.data.randomness import random_state_kept
 from cl_interp.devices import Team
 from cl_interp.errors import InputError
+from cl_interp.keys import key_of
 from cl_interp.pipeline import record, run
 from cl_interp.result import Result
 from cl_interp.store.folder import Folder
@@ -38,7 +39,7 @@ class Recorder:
         self._models: list[nn.Module] = []
         self._replay: list[list[int]] = []
         if isinstance(initial := self._whole.initial, nn.Module):
-            self._whole = replace(self._whole, initial=_snapshot(initial))
+            self._whole = replace(self._whole, initial=copied(initial).cpu())
 
     @property
     def study(self) -> Study:
@@ -89,7 +90,9 @@ class Recorder:
             del self._models[task:], self._replay[task:]
             for earlier in range(len(self._models), task):
                 self._read_back(earlier, model)
-            self._models.append(_snapshot(model))
+            snapshot, first = copied(model), self._whole.examples(0, "test")
+            require_faithful(snapshot, model, first.read(range(len(first))[:4]).inputs)
+            self._models.append(snapshot.cpu())
             self._replay.append([int(row) for row in replayed])
             try:
                 self._save(task)
@@ -106,22 +109,30 @@ class Recorder:
         weights = {
             name: x.contiguous().clone() for name, x in self._models[task].state_dict().items()
         }
-        content = safetensors.torch.save(weights, {"replayed": json.dumps(self._replay[task])})
+        metadata = {"replayed": json.dumps(self._replay[task]), "follows": self._follows(task)}
+        content = safetensors.torch.save(weights, metadata)
         self.folder.write(_file(task), content, keep=True)
 
     def _read_back(self, task: int, like: nn.Module) -> None:
         if not (path := self.folder.path / _file(task)).exists():
             raise InputError(f"Task {task} was never recorded: there is no {path}.")
-        self._models.append(load_weights(like, path, task).model.cpu())
         with safetensors.safe_open(path, "pt") as file:
-            self._replay.append(json.loads((file.metadata() or {}).get("replayed", "[]")))
+            metadata = file.metadata() or {}
+        if metadata.get("follows", follows := self._follows(task)) != follows:
+            raise InputError(
+                f"Task {task} was never recorded in this run: {path} was trained from another "
+                f"checkpoint of task {task - 1} than the one that is there now."
+            )
+        self._models.append(load_weights(like, path, task).model.cpu())
+        self._replay.append(json.loads(metadata.get("replayed", "[]")))
+
+    def _follows(self, task: int) -> str:
+        """The key of the saved weights that a task starts from, which ties one run's files
+        together."""
+        return (
+            key_of(safetensors.torch.load_file(self.folder.path / _file(task - 1))) if task else ""
+        )
 
 
 def _file(task: int) -> str:
     return f"checkpoints/task_{task}.safetensors"
-
-
-def _snapshot(model: nn.Module) -> nn.Module:
-    copy = copied(model)
-    copy.zero_grad()
-    return copy.cpu()

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from crosscoders.errors import FormatError
@@ -27,7 +27,10 @@ def write(path: Path, tensors: dict[str, Tensor], settings: dict[str, Any]) -> N
     with TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
         draft = Path(scratch) / path.name
         # Copies, because safetensors refuses tied weights.
-        save_file({name: t.contiguous().clone() for name, t in tensors.items()}, draft, header)
+        # `save_file` would ignore the umask, so that no colleague could read the file.
+        draft.write_bytes(
+            save({name: t.contiguous().clone() for name, t in tensors.items()}, header)
+        )
         draft.replace(path)
 
 

@@ -33,6 +33,8 @@ DIVERGED = 1.5
 class Fit:
     """On a GPU each fit has a stream of its own, so that several can run at once."""
 
+    schedule: RateSchedule
+
     def __init__(
         self,
         activations: Any,
@@ -59,6 +61,10 @@ class Fit:
             if data_parallel:
                 for tensor in vars(self.state).values():
                     distributed.broadcast(tensor, 0)
+                # Only the first process saves, and the others may not see its disk.
+                schedules = [self.schedule]
+                distributed.broadcast_object_list(schedules, 0)
+                self.schedule = schedules[0]
             self.batches = self.rows.batches(self.batch_size, self.schedule.step, device)
             self.step = make_step(self.state, self.recipe, config.precision, data_parallel)
             self._take = _on_raw_rows(self.step, self.scaling.apply)
@@ -193,7 +199,9 @@ def training_device(config: Config, data_parallel: bool = False) -> torch.device
     try:
         device = torch.device(config.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device == torch.device("cuda") and data_parallel:
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            device = torch.device(
+                "cuda", int(os.environ.get("LOCAL_RANK", 0)) % max(torch.cuda.device_count(), 1)
+            )
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise ConfigError(f"The device {config.device!r} cannot be used: {error}") from error

@@ -1,5 +1,6 @@
 """The units of training: centred, all checkpoints equally long, the median row of length 1."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -33,7 +34,9 @@ def fit_scaling(sample: Float[Tensor, "row checkpoint width"]) -> Scaling:
         centre, x = centre + unit * mean, x.sub_(mean)
         length = x.norm(dim=2)
         # Where most rows are alike the median says nothing, and a constant checkpoint has no scale.
-        scale = torch.maximum(length.median(0).values, length.mean(0) / LONG_ROW)
+        usual = length.kthvalue(math.ceil(0.99 * len(length)), 0).values
+        mean_length = torch.where(usual > 0, length.minimum(usual), length).mean(0)
+        scale = torch.maximum(length.median(0).values, mean_length / LONG_ROW)
         scale *= x.shape[1] ** 0.5
         weight = row_weights(length / scale.clamp_min(1e-30))[:, 0]
     return Scaling(centre, torch.where(scale[:, None] > 0, unit * scale[:, None], 1))

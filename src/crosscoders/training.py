@@ -37,13 +37,21 @@ class Report:
 
 
 @contextmanager
+def full_precision() -> Iterator[None]:
+    """Float32, whatever autocast and default dtype the caller has set."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
+@contextmanager
 def plain_torch() -> Iterator[None]:
-    """Neither autograd nor the caller's autocast: the steps choose their own precision."""
-    with (
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
+    """Neither autograd nor the caller's precision: the steps choose their own."""
+    with torch.no_grad(), full_precision():
         yield
 
 

@@ -61,7 +61,8 @@ class Replayed(Experiment):
             check=False,
         )
         context = record(study, scratch, team=Team())
-        probed, geometry = (x.ANALYSIS.compute(context).tables for x in (probes, collapse))
+        analyses = probes.analysis(standardise=False), collapse.ANALYSIS  # as in the paper
+        probed, geometry = (analysis.compute(context).tables for analysis in analyses)
         scores = probed["accuracy"].query("checkpoint == checkpoint.max()").set_index("task")
         scores = 100 * scores[["network", "probe", "shallow", "deep"]]
         classes = geometry["classes"].groupby(["checkpoint", "task", "status"])

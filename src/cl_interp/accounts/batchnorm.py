@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -50,13 +51,21 @@ def _measure(pair: Pair) -> float:
         return logits_of(module(model.placed(loaded.read(task, split, rows.tolist()).inputs))).cpu()
 
     for norm in _norms(module):
+        if isinstance(norm, nn.SyncBatchNorm):  # It would wait for, or pool with, other processes.
+            norm.forward = partial(nn.modules.batchnorm._BatchNorm.forward, norm)  # type: ignore[method-assign]
         norm.reset_running_stats()
-        norm.train().momentum = None  # an even mean over batches
+        norm.train()
+        norm.momentum = None  # an even mean over batches
     images = Site(store, FEATURES).choose(task, "train", IMAGES)
     images = images[shuffled(len(images), store.seed)]
     for rows in images.tensor_split(math.ceil(len(images) / BATCH)):
         run("train", rows)
     module.eval()
     targets, choices = store.rows(task, "test").targets, store.layout.choices(task, pair.after)
-    logits = torch.cat([run("test", rows) for rows in torch.arange(len(targets)).split(BATCH)])
+    logits = torch.cat(
+        [
+            run("test", rows)
+            for rows in torch.arange(len(targets)).split(1 if model.per_image else BATCH)
+        ]
+    )
     return float(pair.metric.score(logits, targets, choices).double().mean())

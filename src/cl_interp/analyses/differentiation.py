@@ -4,13 +4,14 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cl_interp.errors import InputError
-from cl_interp.models.sites import evaluating
+from cl_interp.models.running import evaluating
 
 # torch has no one exception for a derivative that it lacks.
 _LACKING = re.compile(
@@ -29,13 +30,28 @@ def not_differentiable(cause: str) -> InputError:
 
 
 @contextmanager
+def _exact_kernels() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    precisions = [backend.fp32_precision for backend in backends]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
+
+
+@contextmanager
 def differentiating(model: object) -> Iterator[None]:
     """Gradients on, a module in evaluation mode, and no kernel that lacks a second derivative
-    (fused attention) or rounds its inputs (TF32 convolutions). All is put back afterwards."""
-    cudnn = torch.backends.cudnn
+    (fused attention) or rounds its inputs (TF32). All is put back afterwards."""
     with (
         evaluating(model) if isinstance(model, nn.Module) else nullcontext(),
-        cudnn.flags(cudnn.enabled, cudnn.benchmark, None, cudnn.deterministic, allow_tf32=False),
+        _exact_kernels(),
         sdpa_kernel(SDPBackend.MATH),
         torch.enable_grad(),
         warnings.catch_warnings(),

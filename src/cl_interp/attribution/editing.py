@@ -53,9 +53,9 @@ class EditedModel(HookedModel):
         self._place, self._axes = model.placed, model.axes(pair.site.name)
         self.add_perma_hook(pair.site.name, self._edit)
 
-    def forward(self, inputs: Tensor) -> Any:
+    def forward(self, inputs: Tensor, **kwargs: Any) -> Any:  # type: ignore[override]
         """The edited model's output."""
-        return super().forward(self._place(inputs))
+        return super().forward(self._place(inputs), **kwargs)
 
     def _edit(self, activation: Tensor, hook: Any) -> Tensor:
         h = self._axes.as_positions(activation)

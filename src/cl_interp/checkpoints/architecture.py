@@ -10,11 +10,11 @@ from typing import Any, Literal
 from torch import nn
 
 from cl_interp.checkpoints import hugging_face
-from cl_interp.checkpoints.checkpoint import unwrapped
 from cl_interp.checkpoints.contents import read_json
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError, suggest
 from cl_interp.keys import file_key, key_of
+from cl_interp.models.running import unwrapped
 from cl_interp.plugins import error_context, imported, source_file
 
 _LIBRARIES = ("torch", "torchvision", "timm", "transformers", "peft")
@@ -29,6 +29,8 @@ class Architecture:
     folder: Path
     """Where the study file is."""
     args: dict[str, Any] = field(default_factory=dict)
+    revision: str | None = None
+    """The revision of a hub model that the adapters were trained on."""
 
     @classmethod
     def named(
@@ -55,7 +57,7 @@ class Architecture:
         if timm is None and (local := folder / Path(name).expanduser()).is_dir():
             return cls("hf", str(local), folder, args)
         if timm is None and not name.startswith("timm/"):
-            return cls("hf", name, folder, args)
+            return cls("hf", name, folder, args, hugging_face.revision_of(first, name))
         name = name.removeprefix("timm/")
         return cls(
             "timm", f"hf-hub:{name}" if "/" in name and ":" not in name else name, folder, args
@@ -65,7 +67,7 @@ class Architecture:
     def channels(self) -> int | None:
         """How many channels the network takes, where that is known without building it."""
         if self.kind == "hf":
-            config = read_json(hugging_face.config_file(self.name))
+            config = read_json(hugging_face.config_file(self.name, self.revision))
             return (config | self.args).get("num_channels", 3)
         return self.args.get("in_chans", 3 if self.kind == "timm" else None)
 
@@ -80,7 +82,7 @@ class Architecture:
             file = source_file(self.name, self.folder).resolve()
             definition += [str(file), file_key(file)]
         elif self.kind == "hf":
-            definition = [file_key(hugging_face.config_file(self.name))]
+            definition = [file_key(hugging_face.config_file(self.name, self.revision))]
         return key_of(self.kind, definition, self.args, self._versions)
 
     def build(self, task: int, seed: int = 0, pretrained: bool = False) -> nn.Module:
@@ -90,7 +92,7 @@ class Architecture:
             if self.kind == "factory":
                 model = self._from_factory(task)
             elif self.kind == "hf":
-                model = hugging_face.build(self.name, self.args, pretrained)
+                model = hugging_face.build(self.name, self.args, pretrained, self.revision)
             else:
                 model = self._from_timm(pretrained)
         return unwrapped(model).cpu()

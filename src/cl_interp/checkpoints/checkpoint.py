@@ -1,12 +1,12 @@
 """What the pipeline asks of a checkpoint, and the case of a module that is already in memory."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from torch import nn
 
+from cl_interp.checkpoints.snapshots import copied
 from cl_interp.errors import InputError
 
 
@@ -16,6 +16,8 @@ class Loaded:
 
     model: nn.Module
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    """Reasons why it may not be the model that was trained, which only its user can dispel."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,13 @@ class Checkpoint:
     id: int | None = None
     """Its number in the store and in tables, which the study gives it. The last checkpoint of task
     `t` is number `t`; earlier ones within a task are numbered after all of those."""
+    ignore: tuple[str, ...] = ()
+    """Patterns of names of weights that play no part in its predictions."""
+
+    @property
+    def is_rebuilt(self) -> bool:
+        """Whether we build the model and fill it, so that it may differ from the one trained."""
+        return False
 
     def load(self, score: Callable[[nn.Module], float]) -> Loaded:
         """Build the model. `score` is its accuracy on the newest task, to settle ambiguities."""
@@ -45,25 +54,3 @@ class Checkpoint:
     def recipe(self) -> str | None:
         """A key of the files and settings behind `load`, or None if only loading can tell."""
         return None
-
-
-def copied(model: nn.Module, name: str = "The model") -> nn.Module:
-    """A copy of the model, without its wrappers."""
-    model = unwrapped(model)
-    # Outputs that a model keeps as attributes cannot be copied while they hold a graph.
-    kept = (value for module in model.modules() for value in vars(module).values())
-    memo = {id(t): t.detach() for t in kept if getattr(t, "grad_fn", None) is not None}
-    try:
-        return copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"{name} cannot be copied ({error}). Pass only the network inside it."
-        ) from error
-
-
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and data-parallel wrappers."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)

@@ -9,7 +9,6 @@ import re
 import types
 import warnings
 import zipfile
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +21,7 @@ from torch import Tensor
 
 from cl_interp.checkpoints.names import without_wrappers
 from cl_interp.errors import InputError
+from cl_interp.memory import is_out_of_memory
 
 _WEIGHT_FILES = (
     "adapter_model.safetensors",
@@ -100,12 +100,16 @@ def _load(file: Path) -> Any:
         with torch.serialization.safe_globals(extra), warnings.catch_warnings(action="ignore"):
             return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"{file} {_why_refused(error)} {_RESAVE}") from error
 
 
 def _why_refused(error: Exception) -> str:
     if found := re.search(r"GLOBAL (\S+)", str(error)):
         return f"holds a pickled Python object ({found[1]}), and loading that could run code."
+    if "Unsupported operand 149" in str(error):
+        return "was saved with `pickle_protocol` 4 or 5, which torch cannot load as weights only."
     if "TorchScript" in str(error):
         return "is a TorchScript program, which is code."
     if isinstance(error, pickle.UnpicklingError | EOFError):
@@ -115,7 +119,7 @@ def _why_refused(error: Exception) -> str:
 
 def _harmless() -> list[Any]:
     """Plain data that training scripts save beside the weights."""
-    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDUS"}
+    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDUSO"}
     # NumPy 2 and Python 3.13 moved these, and files name them by their old or new homes.
     moved = [
         (getattr(np._core.multiarray, name), f"numpy.{core}.multiarray.{name}")  # type: ignore[attr-defined]
@@ -127,10 +131,13 @@ def _harmless() -> list[Any]:
         for pure in ("", "Pure")
         for module in ("pathlib", "pathlib._local")
     ]
-    times = [datetime.datetime, datetime.date, datetime.timedelta]
-    plain = [argparse.Namespace, types.SimpleNamespace, defaultdict, dict, list, int, float, range]
+    times = [datetime.datetime, datetime.date, datetime.timedelta, datetime.timezone]
+    plain = [argparse.Namespace, types.SimpleNamespace, dict, list, int, float, range, bytes]
+    # torch fills only plain dicts and lists.
+    containers = [(_plain_dict, "collections.defaultdict"), (_plain_list, "collections.deque")]
     return [
         *plain,
+        *containers,
         frozenset,
         torch.torch_version.TorchVersion,
         np.ndarray,
@@ -139,6 +146,14 @@ def _harmless() -> list[Any]:
         *moved,
         *times,
     ]
+
+
+def _plain_dict(*_: Any) -> dict:
+    return {}
+
+
+def _plain_list(items: Any = (), *_: Any) -> list:
+    return list(items)
 
 
 def _flatten(item: Any, prefix: str, found: Contents) -> None:

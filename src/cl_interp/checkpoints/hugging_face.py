@@ -1,7 +1,7 @@
 """Models of the transformers library, and the folders that `save_pretrained` writes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import nn
 
 from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.contents import read_json
+from cl_interp.checkpoints.mismatches import require_all_used
 from cl_interp.checkpoints.names import listing, splits
 from cl_interp.errors import InputError
 from cl_interp.plugins import error_context
@@ -38,15 +39,45 @@ def model_of(path: Path) -> str | None:
     return str(path) if is_whole_model(path) else None
 
 
-def config_file(name: str) -> Path:
+def revision_of(path: Path, name: str) -> str | None:
+    """The revision of the model `name` that the adapter in `path` asks for, if any."""
+    return (
+        read_json(path / ADAPTER_CONFIG).get("revision")
+        if is_adapter(path) and model_of(path) == name
+        else None
+    )
+
+
+def output_names(path: Path) -> list[str]:
+    """The name that a whole model's folder gives each output."""
+    names = read_json(path / CONFIG).get("id2label") if is_whole_model(path) else None
+    return [str(names.get(str(output))) for output in range(len(names))] if names else []
+
+
+def with_weights(path: Path) -> Path:
+    """A checkpoint's path, or the subfolder into which PEFT saved its one named adapter."""
+    if is_adapter(path) or is_whole_model(path):
+        return path
+    found = sorted(file.parent for file in path.glob(f"*/{ADAPTER_CONFIG}"))
+    if len(found) > 1:
+        raise InputError(
+            f"{path} holds the adapters {listing([x.name for x in found])}, each in a subfolder. "
+            "Name the subfolder of the one to study."
+        )
+    return found[0] if found else path
+
+
+def config_file(name: str, revision: str | None = None) -> Path:
     """The configuration of a local or hub model. The hub is asked only the first time."""
     if Path(name).is_dir():
         return Path(name, CONFIG)
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with error_context(f"{name!r} is no folder here, and fetching it from the Hugging Face Hub"):
-        cached = try_to_load_from_cache(name, CONFIG)
-        return Path(cached if isinstance(cached, str) else hf_hub_download(name, CONFIG))
+        cached = try_to_load_from_cache(name, CONFIG, revision=revision)
+        return Path(
+            cached if isinstance(cached, str) else hf_hub_download(name, CONFIG, revision=revision)
+        )
 
 
 def require(library: str) -> None:
@@ -55,15 +86,17 @@ def require(library: str) -> None:
         raise InputError(f"This model needs {library}: pip install {library}")
 
 
-def build(name: str, args: dict[str, Any], pretrained: bool) -> nn.Module:
+def build(
+    name: str, args: dict[str, Any], pretrained: bool, revision: str | None = None
+) -> nn.Module:
     """An image classifier in float32. `args` override its configuration."""
     if pretrained:
-        return _from_pretrained(name, args)[0]
-    with _building(name, args) as (classifier, config):
+        return _from_pretrained(name, args, revision)[0]
+    with _building(name, args, revision) as (classifier, config):
         return classifier.from_config(config, **_OPTIONS)
 
 
-def load_folder(folder: Path, args: dict[str, Any]) -> Loaded:
+def load_folder(folder: Path, args: dict[str, Any], ignore: Sequence[str]) -> Loaded:
     """A whole model. transformers loads it, since it may fuse or split tensors as it saves."""
     model, report = _from_pretrained(str(folder), args)
     unfilled = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
@@ -73,27 +106,38 @@ def load_folder(folder: Path, args: dict[str, Any]) -> Loaded:
             f"give: {listing(sorted(unfilled))}. Save the classifier whole, and check `args`."
         )
     ignored = sorted(report["unexpected_keys"])
+    require_all_used([name for name in ignored if "pooler." not in name], ignore)
     return Loaded(
         model, (f"Ignored {len(ignored)} tensor(s): {listing(ignored)}.",) if ignored else ()
     )
 
 
-def _from_pretrained(name: str, args: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
-    with _building(name, args) as (classifier, config):
+def _from_pretrained(
+    name: str, args: dict[str, Any], revision: str | None = None
+) -> tuple[nn.Module, dict[str, Any]]:
+    with _building(name, args, revision) as (classifier, config):
         return classifier.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **_OPTIONS
+            name,
+            config=config,
+            revision=revision,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **_OPTIONS,
         )
 
 
 @contextmanager
-def _building(name: str, args: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+def _building(name: str, args: dict[str, Any], revision: str | None) -> Iterator[tuple[Any, Any]]:
     """The class that builds classifiers, and the configuration of `name`."""
     require("transformers")
     from transformers import AutoConfig, AutoModelForImageClassification
 
     with error_context(f"Building {name}"), _quiet():
         config, unknown = AutoConfig.from_pretrained(
-            config_file(name).parent, trust_remote_code=False, return_unused_kwargs=True, **args
+            config_file(name, revision).parent,
+            trust_remote_code=False,
+            return_unused_kwargs=True,
+            **args,
         )
         if unknown := sorted(set(unknown) & set(args) - {"num_labels"}):
             raise InputError(f"`args` has {unknown[0]!r}, which is not a setting of {name}.")

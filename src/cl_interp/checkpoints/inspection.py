@@ -18,8 +18,9 @@ from cl_interp.errors import InputError
 _SHOWN = 40
 
 
-def describe(paths: Sequence[Path]) -> str:
-    """The files' contents, what changed between them, and a draft study. All of it is TOML."""
+def describe(paths: Sequence[Path], folder: Path = Path()) -> str:
+    """The files' contents, what changed between them, and a draft study to be saved in `folder`.
+    All of it is TOML."""
     if not paths:
         raise InputError("Name at least one checkpoint.")
     paths = [find_checkpoint(str(path), Path()) for path in paths]
@@ -40,7 +41,7 @@ def describe(paths: Sequence[Path]) -> str:
     if changes:
         lines += ["", "Weights that changed, by the size of the change relative to the weights"]
     comments = [f"# {_printable(line)}".rstrip() for line in [*lines, *changes]]
-    return "\n".join([*comments, "", draft(paths, contents, outputs)])
+    return "\n".join([*comments, "", draft(paths, contents, outputs, folder)])
 
 
 def _inventory(contents: Contents) -> Iterator[str]:
@@ -104,7 +105,7 @@ def _parts(contents: Contents) -> dict[str, dict[str, Tensor]]:
 def _size(tensors: Mapping[str, Tensor]) -> str:
     values = sum(tensor.numel() for tensor in tensors.values())
     counts = {"tensor": len(tensors), "value": values}
-    return ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    return ", ".join(f"1 {noun}" if n == 1 else f"{n:,} {noun}s" for noun, n in counts.items())
 
 
 def _shape(tensor: Tensor) -> str:

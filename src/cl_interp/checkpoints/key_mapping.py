@@ -4,7 +4,9 @@ A *key mapping* is a prefix under which the model's names are found, and a head.
 mapping that fills the whole model is scored on the newest task, and the best is kept.
 """
 
-from collections.abc import Callable, Iterator
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
@@ -15,7 +17,12 @@ from cl_interp.checkpoints.contents import Contents
 from cl_interp.checkpoints.growth import match_members, resize_tensors
 from cl_interp.checkpoints.heads import CosineHead, SavedHead, head_path, saved_heads
 from cl_interp.checkpoints.hugging_face import current_names, renamed
-from cl_interp.checkpoints.mismatches import require_complete, require_no_surplus, require_shapes
+from cl_interp.checkpoints.mismatches import (
+    require_all_used,
+    require_complete,
+    require_no_surplus,
+    require_shapes,
+)
 from cl_interp.checkpoints.names import (
     count_prefixes,
     grouped_names,
@@ -26,7 +33,11 @@ from cl_interp.checkpoints.names import (
     without_wrappers,
 )
 from cl_interp.errors import InputError, suggest
+from cl_interp.memory import tolerating
 from cl_interp.plugins import error_context
+
+_METHOD_PARTS = re.compile("prompt|adapt|lora|expert|bias_layer|corr")
+"""Parts that a method may keep beside its network, and that take part in its predictions."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +70,7 @@ def load_state(
     task: int,
     prefix: str | None,
     score: Callable[[nn.Module], float],
+    ignore: Collection[str] = (),
 ) -> Filled:
     """A model from `build` in which every tensor is the file's, and notes on what was left out."""
     first = build()
@@ -84,6 +96,7 @@ def load_state(
     scores = {i: _score(model, score) if len(filled) > 1 else 0 for i, (model, _) in filled.items()}
     best = min(filled, key=lambda i: (-scores[i], _preference(mappings[i].prefix)))
     model, used = filled[best]
+    require_all_used(_left_over(model.get_submodule(core), contents, mappings[best], used), ignore)
     notes = []
     if len(filled) > 1:
         others = "; ".join(f"{mappings[i]}: {scores[i]:.0%}" for i in filled if i != best)
@@ -92,7 +105,7 @@ def load_state(
         notes.append(f"Took {mappings[best]}.")
     if ignored := [name for name in contents.tensors if name not in used]:
         notes.append(f"Ignored {len(ignored)} tensor(s): {grouped_names(ignored, used)}.")
-    return Filled(model, tuple(notes), tuple(ignored))
+    return Filled(model, tuple(notes), ignored=tuple(ignored))
 
 
 def _preference(prefix: str) -> tuple[bool, int]:
@@ -101,10 +114,25 @@ def _preference(prefix: str) -> tuple[bool, int]:
 
 def _score(model: nn.Module, score: Callable[[nn.Module], float]) -> float:
     """A model that cannot run comes last. If it is kept, its first use reports why."""
-    try:
+    with tolerating(Exception):
         return float(score(model))
-    except Exception:
-        return 0.0
+    return 0.0
+
+
+def _left_over(
+    model: nn.Module, contents: Contents, mapping: _KeyMapping, used: set[str]
+) -> Iterator[str]:
+    """The unused weights of the saved network, without its prefix: not an optimiser's state, a
+    counter, or another copy of the network."""
+    prefix, copies = mapping.prefix, _other_networks(model, contents, mapping.prefix)
+    home = contents.container_of(prefix)
+    for name, tensor in contents.tensors.items():
+        weight = tensor.is_floating_point() and tensor.ndim and contents.container_of(name) == home
+        if weight and name not in used and not name.startswith(copies):
+            if name.startswith(prefix):
+                yield name.removeprefix(prefix)
+            elif _METHOD_PARTS.search(name.lower()):
+                yield name.removeprefix(home)
 
 
 def _core(model: nn.Module, contents: Contents) -> str:
@@ -190,6 +218,7 @@ def _fill(model: nn.Module, contents: Contents, mapping: _KeyMapping, task: int)
     tensors = under(contents.tensors, prefix)
     if head is not None:
         tensors = _with_head(model, tensors, mapping, head)
+    tensors, pruned = _without_pruning(tensors, model.state_dict())
     match_members(model, tensors, task)
     spelt = without_wrappers(model.state_dict())
     tensors = {spelt.get(name, name): tensor for name, tensor in tensors.items()}
@@ -199,12 +228,29 @@ def _fill(model: nn.Module, contents: Contents, mapping: _KeyMapping, task: int)
     tied = {id(state[name]): tensors[name] for name in state.keys() & tensors.keys()}
     values = {name: tied[id(x)] for name, x in state.items() if id(x) in tied}
     values |= under(contents.values, prefix) | tensors
+    # Older files lack BatchNorm's step count, which changes no output.
+    values = {name: x for name, x in state.items() if name.endswith("num_batches_tracked")} | values
     require_complete(state, values, mapping.saved_name)
     require_shapes(state, values, mapping.saved_name)
     require_no_surplus(model, tensors.keys() - state.keys(), mapping.saved_name)
     with error_context("The model's `load_state_dict`"):
-        model.load_state_dict({name: values[name] for name in state})
-    return {*map(mapping.saved_name, without_wrappers(state)), *(head.sources if head else ())}
+        complete = OrderedDict((name, values[name]) for name in state)
+        vars(complete).update(vars(state))  # the modules' versions, which some insist on
+        model.load_state_dict(complete)
+    names = [*without_wrappers(state), *pruned]
+    return {*map(mapping.saved_name, names), *(head.sources if head else ())}
+
+
+def _without_pruning(
+    tensors: dict[str, Tensor], wanted: Collection[str]
+) -> tuple[dict[str, Tensor], set[str]]:
+    """`tensors` with each of `torch.nn.utils.prune`'s weights and masks multiplied out, unless the
+    model is pruned too; and the names that this used up."""
+    stems = [name.removesuffix("_orig") for name in tensors if name.endswith("_orig")]
+    stems = [stem for stem in stems if stem in wanted and f"{stem}_mask" in tensors]
+    pruned = {f"{stem}_{part}" for stem in stems for part in ("orig", "mask")}
+    plain = {stem: tensors[f"{stem}_orig"] * tensors[f"{stem}_mask"] for stem in stems}
+    return {name: x for name, x in tensors.items() if name not in pruned} | plain, pruned
 
 
 def _with_head(

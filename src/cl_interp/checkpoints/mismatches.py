@@ -1,6 +1,6 @@
 """The ways in which weights fail to fit a model. Each would otherwise look like forgetting."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,13 @@ from natsort import natsorted
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from cl_interp.checkpoints.names import listing, sounds_like_copy, sounds_like_head, splits
+from cl_interp.checkpoints.names import (
+    is_ignored,
+    listing,
+    sounds_like_copy,
+    sounds_like_head,
+    splits,
+)
 from cl_interp.errors import InputError
 
 _Namer = Callable[[str], str]
@@ -66,6 +72,19 @@ def require_no_surplus(model: nn.Module, unused: Collection[str], shown: _Namer)
     if surplus:
         raise InputError(
             f"The file has more than the model that was built: {listing(surplus)}. {_REBUILD}"
+        )
+
+
+def require_all_used(unused: Iterable[str], ignore: Collection[str]) -> None:
+    """Refuse weights of the saved network for which the model has no place, such as adapters or
+    prompts. Dead heads and copies, such as teachers, may be left out."""
+    aside = (sounds_like_head, sounds_like_copy)
+    left = [x for x in unused if not (is_ignored(x, ignore) or any(test(x) for test in aside))]
+    if left:
+        raise InputError(
+            f"The file has weights that the model does not use: {listing(natsorted(left))}. Build "
+            "the network that was trained, with a `factory` if need be. If they play no part in "
+            "its predictions, list them under [model] `ignore`."
         )
 
 

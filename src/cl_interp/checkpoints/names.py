@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
@@ -51,6 +52,13 @@ def sounds_like_head(path: str) -> bool:
 def sounds_like_copy(path: str) -> bool:
     """Whether a path is named as teachers, averages and layers used only in training are."""
     return bool(_COPY_WORDS.search(path.lower()))
+
+
+def is_ignored(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a shell pattern of [model] `ignore` matches a tensor or a module that holds it,
+    under any prefix."""
+    ends = [rest for _, rest in splits(name)]
+    return any(fnmatchcase(x, p) or fnmatchcase(x, f"{p}.*") for p in patterns for x in ends)
 
 
 def grouped_names(names: Iterable[str], apart_from: Iterable[str] = (), limit: int = 8) -> str:

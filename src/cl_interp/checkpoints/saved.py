@@ -10,13 +10,14 @@ from natsort import natsorted
 from torch import nn
 
 from cl_interp.checkpoints import hugging_face
-from cl_interp.checkpoints.adapters import merge_adapter
+from cl_interp.checkpoints.adapters import adapter_doubts, merge_adapter, random_start
 from cl_interp.checkpoints.architecture import Architecture
-from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded, copied
+from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded
 from cl_interp.checkpoints.contents import Contents, contents_of, read_contents, weight_files
 from cl_interp.checkpoints.key_mapping import Filled, load_state
 from cl_interp.checkpoints.mismatches import random_tensors, require_one_width, tensors_of
 from cl_interp.checkpoints.names import listing, sounds_like_copy, sounds_like_head
+from cl_interp.checkpoints.snapshots import copied
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 from cl_interp.keys import file_key, key_of
@@ -32,6 +33,11 @@ class SavedCheckpoint(Checkpoint):
     series: tuple[Path, ...] = ()
     """The study's checkpoints, which must all be of one width."""
 
+    @property
+    def is_rebuilt(self) -> bool:
+        """Always."""
+        return True
+
     def recipe(self) -> str | None:
         """A key of the weights' bytes and the model's definition."""
         files = [*weight_files(self.source), *sorted(self.source.glob("*config.json"))]
@@ -42,7 +48,7 @@ class SavedCheckpoint(Checkpoint):
             content = [file_key(file) for file in files]
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}).") from error
-        return key_of(content, base, self.architecture.key(), self.prefix, self.task)
+        return key_of(content, base, self.architecture.key(), self.prefix, self.task, self.ignore)
 
     def _base_key(self) -> str | None:
         """A key of the weights under an adapter, unless a factory fetches them."""
@@ -50,7 +56,9 @@ class SavedCheckpoint(Checkpoint):
         if kind == "hf" and Path(name).is_dir():
             return key_of([file_key(file) for file in weight_files(Path(name))])
         if kind == "hf":
-            return hugging_face.config_file(name).parent.name  # the hub's commit
+            return hugging_face.config_file(
+                name, self.architecture.revision
+            ).parent.name  # the hub's commit
         return name if kind == "timm" else None
 
     def load(self, score: Callable[[nn.Module], float]) -> Loaded:
@@ -61,7 +69,9 @@ class SavedCheckpoint(Checkpoint):
                 if hugging_face.is_adapter(self.source):
                     return self._load_adapter(contents)
                 if self.architecture.kind == "hf" and hugging_face.is_whole_model(self.source):
-                    return hugging_face.load_folder(self.source, self.architecture.args)
+                    return hugging_face.load_folder(
+                        self.source, self.architecture.args, self.ignore
+                    )
                 return self._load_weights(contents, score)
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
@@ -71,7 +81,7 @@ class SavedCheckpoint(Checkpoint):
 
         def filled(seed: int) -> Filled:
             build = partial(architecture.build, self.task, seed)
-            return load_state(build, contents, self.task, self.prefix, score)
+            return load_state(build, contents, self.task, self.prefix, score, self.ignore)
 
         try:
             loaded = filled(0)
@@ -109,11 +119,19 @@ class SavedCheckpoint(Checkpoint):
 
         model = merged(0)
         if random := random_tensors(model, merged(1), saved=True):
+            if start := random_start(self.source):
+                raise InputError(
+                    f"The adapter has init_lora_weights = {start!r}, which changes the base "
+                    "weights at random, so they cannot be rebuilt. Save the merged model, or "
+                    "convert the adapter with "
+                    "`save_pretrained(path_initial_model_for_weight_conversion=...)`."
+                )
             raise InputError(
                 f"Neither the base model nor the adapter holds {listing(random)}. Train with the "
                 "head in `modules_to_save`, on a base model that has its pretrained weights."
             )
-        return Loaded(model, (f"Merged the adapter into {self.architecture.name}.",))
+        note = f"Merged the adapter into {self.architecture.name}."
+        return Loaded(model, (note,), adapter_doubts(model, contents.tensors))
 
 
 def load_weights(model: nn.Module, weights: Path | Mapping[str, Any], task: int) -> Loaded:

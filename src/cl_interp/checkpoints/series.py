@@ -7,6 +7,7 @@ from pathlib import Path
 
 from natsort import natsorted
 
+from cl_interp.checkpoints.hugging_face import with_weights
 from cl_interp.checkpoints.names import listing
 from cl_interp.errors import InputError, suggest
 
@@ -23,7 +24,7 @@ def find_checkpoint(name: str, folder: Path) -> Path:
     if not path.exists():
         nearest = suggest(path.name, (other.name for other in path.parent.glob("*")), 1)
         raise InputError(f"The checkpoint {path} does not exist. {nearest or _TURN_SAVING_ON}")
-    return path
+    return with_weights(path)
 
 
 def find_series(
@@ -34,7 +35,7 @@ def find_series(
         paths = [find_checkpoint(name, folder) for name in given]
     else:
         pattern = given if isinstance(given, str) else given[0]
-        paths = [path for path in _matches(pattern, folder) if path != initial]
+        paths = [path for path in _matches(pattern, folder) if with_weights(path) != initial]
         if len(numbered := [p for p in paths if not _UNNUMBERED.search(p.name.lower())]) == count:
             paths = numbered
         paths = in_order(paths) if len(paths) == count else natsorted(paths)
@@ -44,7 +45,7 @@ def find_series(
             f"({listing([path.name for path in paths], 8)}). Give one for each task; name a "
             "checkpoint from before the first task as `initial`."
         )
-    return tuple(paths)
+    return tuple(map(with_weights, paths))
 
 
 def _matches(pattern: str, folder: Path) -> list[Path]:

@@ -1,19 +1,17 @@
 """Finding a data set's inputs and labels, and matching the names that a user types."""
 
 import unicodedata
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cl_interp.data.examples import FIELD_NAMES
+from cl_interp.data.folders import TRAIN_SPLITS
 from cl_interp.data.source import Source
 from cl_interp.errors import InputError, suggest
-
-_USUAL = {
-    "image": ("image", "img"),
-    "label": ("label", "labels", "fine_label", "target", "class", "y"),
-}
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Columns:
             if named is not None and kinds[source.column(named)] not in wanted:
                 raise InputError(f"`{key}` is {named!r}, which holds {source.features[named]}.")
             groups = [[name for name in kinds if kinds[name] == kind] for kind in wanted]
-            usual = [x for word in _USUAL[key] for g in groups for x in g if x.lower() == word]
+            usual = [x for word in FIELD_NAMES[key] for g in groups for x in g if x.lower() == word]
             found = [named] if named else usual[:1] or next(filter(None, groups), [])
             if len(found) != 1:
                 raise InputError(f"{source.name} has the columns {list(kinds)}. Set `{key}`.")
@@ -68,22 +66,55 @@ class Categories:
     @classmethod
     def read(cls, source: Source, column: str, noun: str) -> "Categories":
         """Read one column of every split."""
-        values = {name: split.data.column(column) for name, split in source.splits.items()}
-        present = sorted({x for v in values.values() for x in v.unique().drop_null().to_pylist()})
-        if all(isinstance(x, str) for x in present):
-            code_of = {x: code for code, x in enumerate(present)}
-            names = dict(enumerate(present))
+        values = {name: _values(split, column) for name, split in source.splits.items()}
+        present = {x for rows in values.values() for x in rows} - {None}
+        declared = [
+            getattr(split.features[column], "names", None) for split in source.splits.values()
+        ]
+        if all(isinstance(x, str) for x in present) and not any(declared):
+            names = dict(enumerate(sorted(present)))
+            code_of = {name: code for code, name in names.items()}
         elif all(isinstance(x, int | float) and float(x).is_integer() for x in present):
             code_of = {x: int(x) for x in present}
-            declared = dict(enumerate(getattr(source.features[column], "names", ())))
-            names = declared or {int(x): str(int(x)) for x in present if x >= 0}
+            names = {int(x): str(int(x)) for x in sorted(present) if x >= 0}
         else:
             raise InputError(f"The {noun} column {column!r} must hold whole numbers or text.")
         codes = {
-            split: np.array([code_of.get(x, -1) for x in rows.to_pylist()], np.int64)
+            split: np.array([code_of.get(x, -1) for x in rows], np.int64)
             for split, rows in values.items()
         }
+        if any(declared):
+            return cls._named(codes, dict(zip(source.splits, declared, strict=True)), noun)
         return cls(codes, names, noun)
+
+    @classmethod
+    def _named(
+        cls, codes: dict[str, np.ndarray], declared: dict[str, Any], noun: str
+    ) -> "Categories":
+        """Each split may number its names in its own way. They get the training split's numbers."""
+        ordered = sorted(declared, key=lambda split: split.lower() not in TRAIN_SPLITS)
+        names = list(next(declared[split] for split in ordered if declared[split]))
+        for split in ordered:
+            if declared[split] and declared[split] != names[: len(declared[split])]:
+                names += [name for name in declared[split] if name not in names]
+                numbers = np.array([*map(names.index, declared[split]), -1])
+                codes = codes | {split: numbers[codes[split]]}
+        return cls(codes, dict(enumerate(names)), noun)
+
+    def require_one_spelling(self, chosen: Collection[int], by_name: bool) -> None:
+        """Refuse names that differ only in case or spacing, unless the study lists each of them."""
+        for codes in self._by_name.values():
+            letters = all(
+                len(self.names[code]) == 1 for code in codes
+            )  # "A" and "a" are two classes.
+            taken = sum(code in chosen for code in codes)
+            if len(codes) > 1 and taken and not letters and (taken < len(codes) or not by_name):
+                spellings = list(dict.fromkeys(self.names[code] for code in codes))
+                if len(spellings) > 1:
+                    raise InputError(
+                        f"The data has the {self.noun} names {spellings}. If they are one "
+                        f"{self.noun}, spell them alike; if not, list each of them."
+                    )
 
     def code(self, given: int | str) -> int:
         """The number of a category given by its number, or by its name in any case."""
@@ -91,8 +122,14 @@ class Categories:
             if given not in self.names:
                 span = f"{min(self.names, default=0)} to {max(self.names, default=0)}"
                 raise InputError(f"Unknown {self.noun} {given}. The data's run from {span}.")
+            if self.names[given] != str(given) and str(given) in self._by_name:
+                raise InputError(
+                    f"{self.noun.capitalize()} {given} may mean the one named '{given}', or the "
+                    f"one numbered {given}, which is named {self.names[given]!r}. Give the names, "
+                    "in quotes."
+                )
             return given
-        found = self._by_name.get(_plain(given), [])
+        found = self._by_name.get(plain_name(given), [])
         found = [code for code in found if self.names[code] == given] or found
         if len(found) > 1:
             raise InputError(f"{given!r} names each of {found}. Give the {self.noun} by number.")
@@ -107,9 +144,16 @@ class Categories:
     def _by_name(self) -> dict[str, list[int]]:
         codes: dict[str, list[int]] = {}
         for code, name in self.names.items():
-            codes.setdefault(_plain(name), []).append(code)
+            codes.setdefault(plain_name(name), []).append(code)
         return codes
 
 
-def _plain(name: str) -> str:
+def _values(split: Any, column: str) -> list[Any]:
+    """A column's values. Text loses the spaces around it, and a blank is None."""
+    values = split.data.column(column).to_pylist()
+    return [x.strip() or None if isinstance(x, str) else x for x in values]
+
+
+def plain_name(name: str) -> str:
+    """A name without the differences of case and spacing that typing brings."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

@@ -12,6 +12,12 @@ from torch.utils.data import Dataset, TensorDataset
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 
+FIELD_NAMES = {
+    "image": ("pixel_values", "image", "img", "images", "input", "inputs", "x", "data"),
+    "label": ("label", "labels", "fine_label", "target", "targets", "class", "y"),
+}
+"""The usual names of a row's input and label, the likeliest first."""
+
 
 class Batch(NamedTuple):
     """Inputs as the model takes them, (rows, ...), and their labels, (rows,)."""
@@ -73,10 +79,28 @@ class TorchExamples(Examples):
         seed_all(row)
         item: Any = self.dataset[row]
         try:
-            x, label = list(item.values() if isinstance(item, Mapping) else item)[:2]
+            fields = item._asdict() if hasattr(item, "_asdict") else item
+            x, label = _by_name(fields) if isinstance(fields, Mapping) else list(item)[:2]
             return torch.as_tensor(x), torch.as_tensor(label)
+        except InputError:
+            raise
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"Item {row} of a {type(self.dataset).__name__} is not an input tensor and a label "
                 f"({error}). Give the data set the transform that the model was tested with."
             ) from error
+
+
+def _by_name(row: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The input and the label among named fields. Of two fields, the single number is the label."""
+    fields = {str(name).lower(): value for name, value in row.items()}
+    x, label = (next((n for n in FIELD_NAMES[key] if n in fields), None) for key in FIELD_NAMES)
+    if x and label:
+        return fields[x], fields[label]
+    if len(fields) != 2:
+        raise InputError(
+            f"A data set's rows have the fields {list(row)}. Name the input 'image' and the label "
+            "'label', or return the two as a pair."
+        )
+    first, second = sorted(fields.values(), key=lambda value: -torch.as_tensor(value).ndim)
+    return first, second

@@ -13,7 +13,10 @@ from cl_interp.errors import InputError
 
 TRAIN_SPLITS = ("train", "training")
 TEST_SPLITS = ("test", "testing", "validation", "val", "valid", "eval", "dev")
-_IMAGES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif")
+_IMAGES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_FURTHER_IMAGES = (".gif",)
+"""Those that `ImageFolder` skips. They come last, so that the others keep its row numbers."""
+_NOT_DATA = ("__MACOSX", "__pycache__")
 _TABLES = (".parquet", ".arrow", "metadata.csv", "metadata.jsonl")
 
 
@@ -21,10 +24,18 @@ def files_in(root: Path) -> list[str]:
     """Every file below `root` that is not hidden, folder by folder in sorted order."""
     found = []
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__"))]
+        subfolders[:] = [name for name in subfolders if name[0] != "." and name not in _NOT_DATA]
+        for link in (Path(folder, name) for name in subfolders):
+            if link.is_symlink() and link.resolve() in _ancestors(link, root):
+                raise InputError(f"{link} links to a folder that holds it. Remove the link.")
         found.append((folder, sorted(name for name in names if not name.startswith("."))))
     found.sort(key=lambda entry: Path(entry[0]).parts)
     return [f"{folder}{os.sep}{name}" for folder, names in found for name in names]
+
+
+def _ancestors(path: Path, root: Path) -> set[Path]:
+    inside = [folder.resolve() for folder in path.parents if folder.is_relative_to(root)]
+    return {*inside, *(outer for folder in inside for outer in folder.parents)}
 
 
 def image_folders(root: Path, files: list[str], domains: bool) -> dict[str, Any]:
@@ -36,18 +47,27 @@ def image_folders(root: Path, files: list[str], domains: bool) -> dict[str, Any]
         return {}
     images = defaultdict(list)
     for file in files:
-        if file.lower().endswith(_IMAGES):
+        if file.lower().endswith(_IMAGES + _FURTHER_IMAGES):
             images[file.rpartition(os.sep)[0]].append(file)
     levels = {folder: Path(folder).relative_to(root).parts for folder in images}
     places = _places(levels, domains)
     if images and not places:
         layout = "domain/class/image" if domains else "class/image"
         raise InputError(f"The images in {root} have no labels. Arrange them as train/{layout}.")
-    classes = sorted({name for _, _, name in places.values()})
+    # The model's outputs follow the training split, whatever other folders a test split has.
+    trained = {name for split, _, name in places.values() if split.lower() in TRAIN_SPLITS}
+    classes = sorted({x for _, _, x in places.values()}, key=lambda x: (x not in trained, x))
     label_of = {name: label for label, name in enumerate(classes)}
     rows: dict[str, list[tuple]] = defaultdict(list)
     for folder, (split, domain, name) in places.items():
         rows[split] += [({"path": file}, label_of[name], domain) for file in images[folder]]
+    for folder in sorted(
+        images.keys() - places.keys()
+    ):  # They have no class, so no task takes them.
+        split = next((part for part in levels[folder] if part in rows), next(iter(rows)))
+        rows[split] += [({"path": file}, -1, None) for file in images[folder]]
+    for found in rows.values():
+        found.sort(key=lambda row: row[1] < 0 or row[0]["path"].lower().endswith(_FURTHER_IMAGES))
     features = datasets.Features(
         image=datasets.Image(),
         label=datasets.ClassLabel(names=classes),

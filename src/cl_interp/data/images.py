@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,21 +15,38 @@ UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 def encoded(cell: Any) -> bytes:
     """The file in a cell, which holds its bytes or its path."""
     if isinstance(cell, dict):
-        cell = cell["bytes"] or (cell.get("path") and Path(cell["path"]).read_bytes())
+        cell = cell["bytes"] or (cell.get("path") and _read(cell["path"]))
     if not cell:
         raise ValueError("it is empty")
     return cell
 
 
-def decode(file: bytes, channels: int) -> Image.Image:
+def _read(path: str) -> bytes:
+    from datasets.utils.file_utils import xopen
+
+    with xopen(path, "rb") as file:  # It may lie in an archive.
+        return file.read()
+
+
+def decode(file: bytes, channels: int, exif: bool = True) -> Image.Image:
     """An upright image without alpha. Deep greyscale becomes floats on the same 0–255 scale."""
     image: Image.Image = Image.open(io.BytesIO(file))
     image.load()
-    if "exif" in image.info:
+    if exif and "exif" in image.info:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         white = 1 if image.mode == "F" else 65535
-        return Image.fromarray(np.asarray(image, np.float32) * np.float32(255 / white))
+        values = np.asarray(image, np.float32)
+        if image.mode == "I" and image.format == "TIFF":
+            raise ValueError(
+                "it is a TIFF of signed or 32-bit integers, which does not say what white is"
+            )
+        if values.min() < 0 or values.max() > white * (1 + 1e-3):
+            raise ValueError(
+                f"its values run from {values.min():g} to {values.max():g}, and those of a float "
+                "image must lie between 0 and 1"
+            )
+        return Image.fromarray(values * np.float32(255 / white))
     if image.mode == "P":
         image = image.convert("RGBA")
     # Grey stays one channel here, and is repeated once for the whole batch.

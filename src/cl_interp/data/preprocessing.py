@@ -28,11 +28,15 @@ class Transform:
     function: Any
     task: int = 0
 
+    @property
+    def takes_task(self) -> bool:
+        """Whether the function has that parameter."""
+        return callable(self.function) and "task" in inspect.signature(self.function).parameters
+
     def __call__(self, inputs: Tensor, ids: Sequence[int]) -> Tensor:
         """Transform each example, with the random generators seeded by its id."""
         with error_context(f"The transform {self.name}"), random_state_kept():
-            wants_task = "task" in inspect.signature(self.function).parameters
-            options = {"task": self.task} if wants_task else {}
+            options = {"task": self.task} if self.takes_task else {}
             results = []
             for row, x in zip(ids, inputs, strict=True):
                 seed_all(row)
@@ -64,6 +68,8 @@ class Preprocessing:
 
     channels: int | None = 3
     """1 for greyscale, 3 for RGB, or None for arrays of numbers."""
+    exif: bool = True
+    """Whether to turn an image as its EXIF orientation says."""
     resize: int | tuple[int, int] | None = None
     """The new length of the shorter side, or the new height and width."""
     interpolation: str = "bilinear"
@@ -91,6 +97,11 @@ class Preprocessing:
                     self, mean=(mean,), std=(std,)
                 )
         return found
+
+    @property
+    def depends_on_task(self) -> bool:
+        """Whether the steps can differ from task to task."""
+        return self.transform is not None and self.transform.takes_task
 
     def for_task(self, task: int) -> "Preprocessing":
         """The same steps, with the transform told its task."""

@@ -72,31 +72,42 @@ class ImageProcessor(Published):
         return self.config, type(self.processor), version("transformers")
 
 
-def timm_preprocessing(name: str, size: Any) -> Preprocessing:
-    """timm's transform. A model built for a `size` of its own gets whole images of that size."""
+def timm_preprocessing(name: str, args: dict[str, Any]) -> Preprocessing:
+    """timm's transform. A model whose `args` give it a size of its own gets whole images of that
+    size."""
     import timm.data
     import timm.models
 
     try:
         if name.startswith(("hf-hub:", "hf_hub:")):
             config = timm.models.load_model_config_from_hf(name.partition(":")[2])[0]
+        elif name.startswith("local-dir:"):
+            config = timm.models._hub.load_model_config_from_path(name.partition(":")[2])[0]
         else:
             config = (found := timm.models.get_pretrained_cfg(name)) and found.to_dict()
     except Exception as error:
         raise InputError(f"timm has no settings for {name!r} ({error}). {_REMEDY}") from error
     if config is None:
         raise InputError(f"timm publishes no preprocessing for {name!r}. {_REMEDY}")
-    return _steps(TimmTransform(name, timm.data.resolve_data_config(pretrained_cfg=config)), size)
+    config = timm.data.resolve_data_config(
+        pretrained_cfg=config | args.get("pretrained_cfg_overlay", {})
+    )
+    return _steps(TimmTransform(name, config), args.get("img_size"))
 
 
-def hub_preprocessing(name: str, size: Any) -> Preprocessing:
-    """A Hugging Face model's image processor. `size` is as for timm."""
+def hub_preprocessing(name: str, size: Any, revision: str | None) -> Preprocessing:
+    """A Hugging Face model's image processor. A model built for a `size` of its own gets whole
+    images of that size."""
     try:
         from transformers import AutoImageProcessor
 
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = AutoImageProcessor.from_pretrained(
+            name, trust_remote_code=False, revision=revision
+        )
     except Exception as error:
         raise InputError(f"{name} has no image processor ({error!s:.200}). {_REMEDY}") from error
+    if config := getattr(processor, "data_config", None):  # a timm model, saved by transformers
+        return _steps(TimmTransform(name, config), size)
     return _steps(ImageProcessor(name, processor), size)
 
 

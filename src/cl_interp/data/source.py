@@ -1,7 +1,9 @@
 """Opening a data source: a hub name, a folder of data files, or folders of images."""
 
+import csv
 import glob
 import os
+import re
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +99,9 @@ def _local(path: Path, config: str | None, domains: bool) -> dict[str, Any]:
         raise InputError(f"The `source` {path} is empty.")
     if path.is_dir() and (splits := image_folders(path, files, domains)):
         return splits
+    for file in files:
+        if file.endswith(f"{os.sep}metadata.csv"):
+            _require_header(Path(file))
     # `datasets` trusts modification times, which a copy can preserve; change times it cannot.
     stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, files)]
     cache = str(Path(datasets.config.HF_DATASETS_CACHE, "cl-interp", key_of(files, stamps)))
@@ -104,3 +109,14 @@ def _local(path: Path, config: str | None, domains: bool) -> dict[str, Any]:
         return datasets.load_dataset(str(path), config, cache_dir=cache)
     kind = _FORMATS.get(path.suffix.lower(), "parquet")
     return datasets.load_dataset(kind, data_files=glob.escape(str(path)), cache_dir=cache)
+
+
+def _require_header(file: Path) -> None:
+    """`datasets` would refuse such a table too, without naming the file or the cause."""
+    with file.open(encoding="utf-8-sig", errors="replace", newline="") as lines:
+        header = next(csv.reader(lines), [])
+    if not any(re.fullmatch(r"(\w+_)?file_names?", name) for name in header):
+        raise InputError(
+            f"{file} has the columns {header!s:.200}. Save it as UTF-8 with commas between the "
+            "columns, and name that of the images `file_name`, in lower case and with no spaces."
+        )

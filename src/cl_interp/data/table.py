@@ -70,7 +70,9 @@ class TableExamples(Examples):
 
     def _images(self, ids: list[int], channels: int) -> Tensor:
         def pixels(cell: Any) -> np.ndarray:
-            return self.preprocessing.prepare(decode(encoded(cell), channels))
+            return self.preprocessing.prepare(
+                decode(encoded(cell), channels, self.preprocessing.exif)
+            )
 
         size = self._each(ids[:1], pixels)[0].shape[1:]
         planes = 3 if self.preprocessing.published else channels
@@ -102,7 +104,7 @@ class TableExamples(Examples):
                 path = cell.get("path") if isinstance(cell, dict) else None
                 raise InputError(
                     f"Row {row} of {self.name}{f' ({path})' if path else ''} cannot be read: "
-                    f"{error}. Replace or remove it."
+                    f"{error}. Save it anew, or remove it."
                 ) from error
         return results
 

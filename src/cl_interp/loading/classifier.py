@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from cl_interp.checkpoints.checkpoint import Checkpoint
+from cl_interp.models.heads import head_modules
 from cl_interp.models.model import Model
 from cl_interp.models.sites import FEATURES
 from cl_interp.study.layout import Layout
@@ -47,18 +48,19 @@ def predict_with(classify: Callable[[Tensor], Tensor], model: Model) -> None:
     """Make the module return `classify(features)` in place of its own logits. Its sites keep their
     names, and a copy of it keeps the rule."""
     hooks = _Replacement(classify)
-    head = model.model.get_submodule(model.head_paths[0])
-    head.register_forward_hook(hooks.keep_features, with_kwargs=True)
+    for head in head_modules(model.model, model.head_paths[:1]):
+        head.register_forward_hook(hooks.keep_features, with_kwargs=True)
     model.model.register_forward_hook(hooks.replace_logits)
 
 
 class _Replacement:
     def __init__(self, classify: Callable[[Tensor], Tensor]) -> None:
         self._classify = classify
-        self._features: list[Tensor] = []
+        self._features: dict[nn.Module, Tensor] = {}
 
     def keep_features(self, head: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
-        self._features = [next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))]
+        self._features[head] = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
 
     def replace_logits(self, module: nn.Module, args: tuple, output: Any) -> Tensor:
-        return self._classify(self._features.pop().flatten(1))
+        features, self._features = self._features.values(), {}
+        return self._classify(torch.cat([h.flatten(1) for h in features], 1))

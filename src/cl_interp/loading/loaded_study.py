@@ -9,6 +9,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from cl_interp.checkpoints.snapshots import require_faithful
 from cl_interp.data.examples import Batch
 from cl_interp.data.sampling import shuffled
 from cl_interp.devices import default_device
@@ -30,6 +31,7 @@ class LoadedStudy:
     def __init__(self, study: Study) -> None:
         self.study, self.device = study, default_device()
         self.notes: dict[int, tuple[str, ...]] = {}
+        self.doubts: dict[int, tuple[str, ...]] = {}
         # A model that is not kept is still found for as long as anything else holds it.
         self._models: WeakValueDictionary[int, Model] = WeakValueDictionary()
         self._kept: list[Model] = []
@@ -95,15 +97,30 @@ class LoadedStudy:
     def _load(self, id: int, inputs: Tensor) -> Model:
         study, checkpoint = self.study, self.study.checkpoint(id)
         loaded = checkpoint.load(lambda module: self._accuracy(module, max(checkpoint.task, 0)))
-        self.notes[id] = loaded.notes
+        self.notes[id], self.doubts[id] = loaded.notes, loaded.doubts
         module = loaded.model.to(self.device).requires_grad_(False)
         if any(weight.element_size() < 4 for weight in module.parameters()):
             module.float()
-        model = Model(module, inputs, study.head, study.axes)
+        if isinstance(checkpoint.source, nn.Module):
+            require_faithful(module, checkpoint.source, inputs)
+        model = self._wrapped(module, inputs)
+        if model.per_image:
+            self.notes[id] += ("Its logits depend on the batch, so each image was run alone.",)
         if isinstance(study.classifier, str):
             return model
         predict_with(study.classifier(TrainingFeatures(checkpoint, study, model)), model)
-        return Model(module, inputs, study.head, study.axes)
+        return self._wrapped(module, inputs)
+
+    def _wrapped(self, module: nn.Module, inputs: Tensor) -> Model:
+        model = Model(module, inputs, self.study.head, self.study.axes)
+        model.isolate_images(self._mixed_inputs)
+        return model
+
+    @cached_property
+    def _mixed_inputs(self) -> Tensor:
+        """A few inputs of the first task, and of the last."""
+        ends = [self.sample(task).inputs[:4] for task in (0, len(self.study.tasks) - 1)]
+        return torch.cat(ends) if ends[0].shape[1:] == ends[1].shape[1:] else ends[0].clone()
 
     @contextmanager
     def error_context(self, index: int) -> Iterator[None]:
@@ -118,7 +135,8 @@ class LoadedStudy:
     def _accuracy(self, model: nn.Module, task: int) -> float:
         layout = self.study.layout
         inputs, labels = self.sample(task)
-        model.eval().to(self.device)
+        model.eval()
+        model.to(self.device)
         logits = torch.cat([logits_of(model(x.to(self.device))).cpu() for x in inputs.split(64)])
         if logits.shape[1] <= layout.choices(task, task).max():
             return 0.0

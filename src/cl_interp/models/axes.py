@@ -6,35 +6,50 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from cl_interp.errors import InputError
+
 
 @dataclass(frozen=True)
 class Axes:
-    """How to read a site's activations. The first axis is the batch."""
+    """How to read a site's activations. Every axis but these two is flattened into positions."""
+
+    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 
     channels: int = -1
-    """The axis of the units. Every other one is flattened into positions."""
+    """The axis of the units."""
     grid: tuple[int, int] | None = None
     """The rows and columns of the image that the last positions cover."""
+    class_token: bool = False
+    """Whether the first position is a class token."""
+    batch: int = 0
 
     def as_positions(self, activation: Tensor) -> Float[Tensor, "image position width"]:
         """A vector, a sequence of tokens or a convolutional map, in one layout."""
-        moved = activation.movedim(self.channels, -1)
+        moved = activation.movedim((self.batch, self.channels), (0, -1))
         return moved.reshape(len(moved), -1, moved.shape[-1])
 
     def from_positions(
         self, positions: Float[Tensor, "image position width"], shape: torch.Size
     ) -> Tensor:
         """The inverse of `as_positions`, for a site whose activations have this shape."""
-        sizes = [size for axis, size in enumerate(shape) if axis != self.channels % len(shape)]
-        return positions.reshape(-1, *sizes[1:], positions.shape[-1]).movedim(-1, self.channels)
+        moved = positions.reshape(len(positions), *self.position_sizes(shape), positions.shape[-1])
+        return moved.movedim((0, -1), (self.batch, self.channels))
 
+    def position_sizes(self, shape: torch.Size) -> list[int]:
+        """The sizes of the axes that make up the positions."""
+        own = self.batch % len(shape), self.channels % len(shape)
+        return [size for axis, size in enumerate(shape) if axis not in own]
 
-def default_axes(shape: torch.Size) -> Axes:
-    """The usual axes of an activation of this shape."""
-    if len(shape) == 4:
-        # A square map followed by another size is channels-last, as in Swin.
-        if shape[1] == shape[2] != shape[3]:
-            return Axes(-1, (shape[1], shape[2]))
-        return Axes(1, (shape[2], shape[3]))
-    side = int(shape[1] ** 0.5) if len(shape) == 3 else 0
-    return Axes(-1, (side, side) if side > 1 else None)
+    def require_fit(self, site: str, shape: torch.Size, images: int) -> None:
+        """Refuse axes that an activation of this shape, for so many images, cannot have."""
+        named, count = (self.batch, self.channels), len(shape)
+        if (
+            not all(-count <= axis < count for axis in named)
+            or self.batch % count == self.channels % count
+            or shape[self.batch] != images
+            or torch.Size(self.grid or ()).numel() > torch.Size(self.position_sizes(shape)).numel()
+        ):
+            raise InputError(
+                f"The site {site!r} has shape {tuple(shape)} for {images} images, which does not "
+                f"fit its `axes`, {self}."
+            )

@@ -1,17 +1,34 @@
 """Finding the head by running the model, so that a dead layer is never taken for it."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
 from cl_interp.errors import InputError, suggest
-from cl_interp.models.hooks import Hook, HookInstaller, hooked, input_of, shared_input_of
+from cl_interp.models.hooks import (
+    Hook,
+    HookInstaller,
+    hooked,
+    input_of,
+    joined_input_of,
+    shared_input_of,
+)
 from cl_interp.models.outputs import logits_of
-from cl_interp.models.sites import evaluating
+from cl_interp.models.running import evaluating
+
+JOINED = "+"
+"""Stands between the paths of heads that each read a vector of their own, as DeiT's two do."""
+
+
+def head_modules(model: nn.Module, head: list[str]) -> list[nn.Module]:
+    """The modules that make up the head."""
+    return [model.get_submodule(path) for paths in head for path in paths.split(JOINED)]
 
 
 def features_installer(model: nn.Module, head: list[str]) -> HookInstaller:
-    """The input of the modules that make up the head."""
-    return shared_input_of([model.get_submodule(path) for path in head])
+    """The input of the head's modules: the one that they share, or each one's side by side."""
+    return (joined_input_of if JOINED in head[0] else shared_input_of)(head_modules(model, head))
 
 
 def agree(first: Tensor, second: Tensor) -> bool:
@@ -30,7 +47,7 @@ def find_head(model: nn.Module, inputs: Tensor, named: str | None = None) -> lis
     with evaluating(model):
         groups = _vector_readers(model, inputs, named)
         logits = logits_of(model(inputs))
-        for features, paths in reversed(groups):
+        for features, paths in _candidates(groups):
             # Given another image's features, a head gives that image's logits; given others
             # altogether, it gives other logits.
             rolled = _logits_from(model, inputs, paths, features.roll(1, 0))
@@ -46,6 +63,15 @@ def find_head(model: nn.Module, inputs: Tensor, named: str | None = None) -> lis
         "No head was found: no module with weights takes one vector that settles the logits. Name "
         "it with `head`, or make the classifier a module, such as nn.Linear."
     )
+
+
+def _candidates(groups: list[tuple[Tensor, list[str]]]) -> Iterator[tuple[Tensor, list[str]]]:
+    """Each group from the last, and then the last two or three together."""
+    yield from reversed(groups)
+    for count in range(2, min(len(groups), 3) + 1):
+        features, paths = zip(*groups[-count:], strict=True)
+        if all(x.ndim == 2 for x in features):
+            yield torch.cat(features, 1), [JOINED.join(group[0] for group in paths)]
 
 
 def _logits_from(model: nn.Module, inputs: Tensor, head: list[str], features: Tensor) -> Tensor:
@@ -90,7 +116,10 @@ def _vector_readers(
 
 
 def _has_matrix(module: nn.Module) -> bool:
-    return any(weight.ndim >= 2 for weight in module.parameters())
+    """A head of class means keeps them in a buffer, or in a plain attribute."""
+    loose = (value for value in vars(module).values() if isinstance(value, Tensor))
+    tensors = (*module.parameters(), *module.buffers(), *loose)
+    return any(x.ndim >= 2 and x.is_floating_point() for x in tensors)
 
 
 def _inside(path: str, outer: str) -> bool:

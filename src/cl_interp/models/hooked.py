@@ -1,16 +1,24 @@
 """Any classifier with TransformerLens's hooks: `run_with_cache`, `run_with_hooks`, `hooks()`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
+from transformer_lens.utilities import Slice
 
 from cl_interp.errors import InputError
 from cl_interp.models.heads import features_installer, find_head
+from cl_interp.models.hooks import HookInstaller, hooked, input_of, output_of
+from cl_interp.models.running import uncompiled, unwrapped
 from cl_interp.models.sites import FEATURES, Sites
+from cl_interp.models.vit_names import BY_HEAD
+
+
+class _Stopped(Exception):
+    """Ends a forward pass, and carries the activation at which it ended."""
 
 
 class HookedModel(HookedRootModule):
@@ -51,13 +59,38 @@ class HookedModel(HookedRootModule):
             self._head_paths = find_head(self.model, examples, self.head)
         return Sites(self.model, features_installer(self.model, self._head_paths))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own output, with every hook applied."""
+    def forward(self, *args: Any, stop_at_layer: int | None = None, **kwargs: Any) -> Any:
+        """The model's own output, with every hook applied; or, with `stop_at_layer`, the residual
+        stream as it enters that block."""
         points = {site: point for site, point in self.hook_dict.items() if point.has_hooks()}
-        sites = self._sites(_first(args, kwargs)) if FEATURES in points else Sites(self.model)
         # The copies keep later in-place operations away from what a hook has seen.
         hooks = {site: lambda x, p=point: p(x.clone()).clone() for site, point in points.items()}
-        return sites.run(hooks, *args, optional=frozenset(points) - set(self._named), **kwargs)
+        with uncompiled(), ExitStack() as stack:
+            sites = self._sites(_first(args, kwargs)) if FEATURES in points else Sites(self.model)
+            if stop_at_layer is not None:
+                stack.enter_context(hooked({"stop": (self._entry_of(stop_at_layer), _stop)}))
+            try:
+                return sites.run(
+                    hooks, *args, optional=frozenset(points) - set(self._named), **kwargs
+                )
+            except _Stopped as stopped:
+                return stopped.args[0]
+
+    def _entry_of(self, layer: int) -> HookInstaller:
+        blocks = getattr(unwrapped(self.model), "blocks", ())
+        if not isinstance(blocks, nn.Sequential | nn.ModuleList) or abs(layer) > len(blocks):
+            raise InputError(
+                f"`stop_at_layer` is {layer}, but the model has no such layer in `blocks`."
+            )
+        if layer < len(blocks):
+            return input_of(blocks[layer])
+        return output_of(blocks if isinstance(blocks, nn.Sequential) else blocks[-1])
+
+    def add_caching_hooks(self, names_filter: Any = None, *args: Any, **kwargs: Any) -> dict:
+        """Fill the dict that is returned on every later call, until `reset_hooks`."""
+        for site in [names_filter] if isinstance(names_filter, str) else _listed(names_filter):
+            self._point(site)
+        return super().add_caching_hooks(names_filter, *args, **kwargs)
 
     def add_hook(self, name: str | Callable[[str], bool], *args: Any, **kwargs: Any) -> None:
         """Add a hook that stays until `reset_hooks`."""
@@ -82,27 +115,85 @@ class HookedModel(HookedRootModule):
             self._named = outer
 
     def run_with_cache(
-        self, *args: Any, names_filter: Any = None, **kwargs: Any
+        self,
+        *args: Any,
+        names_filter: Any = None,
+        pos_slice: Any = None,
+        incl_bwd: bool = False,
+        loss: Callable[[Any], Tensor] | None = None,
+        **kwargs: Any,
     ) -> tuple[Any, Any]:
         """The output, and the activations at a site, a list of sites, the sites that a function
-        accepts, or by default all of them. A module that runs twice gives `path#0` and `path#1`."""
+        accepts, or by default all of them. A module that runs twice gives `path#0` and `path#1`.
+
+        `pos_slice` cuts the sites that are sequences of tokens. `incl_bwd` adds `<site>_grad`: the
+        gradient of the output or, if that is not one number, of `loss(output)`.
+        """
         if isinstance(names_filter, str):
             names = [names_filter]
         elif isinstance(names_filter, Sequence):
             names = list(names_filter)
         else:
-            names = list(filter(names_filter, self._running_sites(_first(args, kwargs))))
+            with uncompiled():
+                names = list(filter(names_filter, self._running_sites(_first(args, kwargs))))
         if not names:
             raise InputError("`names_filter` selects no site that runs.")
         for site in names:
             self._point(site)
-        return super().run_with_cache(*args, names_filter=names, **kwargs)
+        options = {
+            name: kwargs.pop(name) for name in ("device", "remove_batch_dim") if name in kwargs
+        }
+        ends = {
+            name: kwargs.pop(name)
+            for name in ("reset_hooks_end", "clear_contexts")
+            if name in kwargs
+        }
+        cache, forward, backward = self.get_caching_hooks(names, incl_bwd, options.get("device"))
+        with self.hooks(forward, backward, **ends):
+            output = self(*args, **kwargs)
+            if incl_bwd:
+                _one_number(output if loss is None else loss(output)).backward()
+        for name, x in cache.items():
+            if (axis := _token_axis(name.removesuffix("_grad"), x)) is not None:
+                x = Slice.unwrap(pos_slice).apply(x, dim=axis)
+            cache[name] = _without_batch(x) if options.get("remove_batch_dim") else x
+        return output, cache
 
     def _running_sites(self, inputs: Tensor) -> list[str]:
         try:
             return list(self._sites(inputs).trace(inputs[:2]))
         except InputError:  # a backbone without a head has every site but "features"
             return [site for site in Sites(self.model).trace(inputs[:2]) if site != FEATURES]
+
+
+def _stop(activation: Tensor) -> Tensor:
+    raise _Stopped(activation)
+
+
+def _listed(names_filter: Any) -> Sequence[str]:
+    return names_filter if isinstance(names_filter, Sequence) else ()
+
+
+def _one_number(output: Any) -> Tensor:
+    if not isinstance(output, Tensor) or output.numel() != 1:
+        raise InputError(
+            "`incl_bwd` needs one number to differentiate, and a classifier returns many. Add "
+            "`loss=`, a function of its output, such as `lambda logits: logits[:, 3].sum()`."
+        )
+    return output
+
+
+def _token_axis(site: str, activation: Tensor) -> int | None:
+    """The axis of positions, as TransformerLens has it; None for a vector or a map."""
+    if site.endswith("hook_pattern"):
+        return 2
+    return 1 if activation.ndim == 3 or site.endswith(BY_HEAD) else None
+
+
+def _without_batch(activation: Tensor) -> Tensor:
+    if len(activation) != 1:
+        raise InputError(f"`remove_batch_dim` needs a batch of one, not of {len(activation)}.")
+    return activation[0]
 
 
 def _first(args: tuple, kwargs: dict) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -37,14 +38,14 @@ def output_of(module: nn.Module) -> HookInstaller:
     return lambda hook: [module.register_forward_hook(lambda _, __, out: _applied(out, hook))]
 
 
-def input_of(module: nn.Module) -> HookInstaller:
-    """A module's first tensor argument."""
+def input_of(module: nn.Module, first: bool = False) -> HookInstaller:
+    """A module's first tensor argument. A `first` hook runs before any others on it."""
 
     def install(hook: Hook) -> list[RemovableHandle]:
         def before(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             return (_applied(args, hook), kwargs) if args else (args, _applied(kwargs, hook))
 
-        return [module.register_forward_pre_hook(before, with_kwargs=True)]
+        return [module.register_forward_pre_hook(before, with_kwargs=True, prepend=first)]
 
     return install
 
@@ -61,6 +62,28 @@ def shared_input_of(modules: list[nn.Module]) -> HookInstaller:
 
         others = (input_of(module)(lambda _: latest[0]) for module in modules[1:])
         return input_of(modules[0])(first) + [handle for handles in others for handle in handles]
+
+    return install
+
+
+def joined_input_of(modules: list[nn.Module]) -> HookInstaller:
+    """The inputs of heads that run one after another, side by side. All are known only when the
+    last is reached, so the earlier ones' outputs are then computed again, in place."""
+
+    def install(hook: Hook) -> list[RemovableHandle]:
+        calls: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+        def keep(module: nn.Module, args: tuple, output: Tensor) -> None:
+            calls[module] = args[0], output
+
+        def last(x: Tensor) -> Tensor:
+            inputs = [*(calls[module][0] for module in modules[:-1]), x]
+            *earlier, own = hook(torch.cat(inputs, 1)).split([h.shape[1] for h in inputs], 1)
+            for module, h in zip(modules, earlier, strict=False):
+                calls[module][1].copy_(module.forward(h))
+            return own
+
+        return [x.register_forward_hook(keep) for x in modules[:-1]] + input_of(modules[-1])(last)
 
     return install
 

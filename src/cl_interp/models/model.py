@@ -1,16 +1,20 @@
 """A classifier as the pipeline sees it: logits, activations at sites, and readouts from them."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
 from pydantic import BaseModel
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from cl_interp.errors import InputError
-from cl_interp.models.axes import Axes, default_axes
+from cl_interp.memory import is_out_of_memory, tolerating
+from cl_interp.models.axes import Axes
+from cl_interp.models.axis_finding import find_axes
 from cl_interp.models.heads import agree, features_installer, find_head
 from cl_interp.models.hooks import Hook
 from cl_interp.models.outputs import logits_of
@@ -34,6 +38,10 @@ class SiteInfo(BaseModel, frozen=True):
     """The rows and columns of the image that the last positions cover."""
     cuts: bool
     """Whether it is a bottleneck: no skip connection bypasses it, so the logits follow from it."""
+    class_token: bool | None = None
+    """Whether its first position is one. None means that it is, unless the grid has them all."""
+    channels: int | None = None
+    """The axis of the model's activation that was read as its units."""
 
 
 class _Reached(Exception):
@@ -55,30 +63,35 @@ class Model:
         head: str | None = None,
         axes: Mapping[str, Axes] | None = None,
     ) -> None:
-        self.model, self._axes = model.eval(), dict(axes or {})
+        model.eval()
+        self.model, self._given_axes = model, dict(axes or {})
+        self._axes: dict[str, Axes] = {}
         self.example_inputs = self.placed(example_inputs)
-        try:
-            with torch.no_grad():
-                self.example_logits, again = (
-                    logits_of(model(self.example_inputs)) for _ in range(2)
-                )
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"The model fails on inputs of shape {tuple(example_inputs.shape)} "
-                f"({type(error).__name__}: {error}). Its forward must take one batch, so check "
-                "the images' `size` and `channels` under [data], and wrap a forward that needs "
-                "more arguments."
-            ) from error
-        require_finite(self.example_logits.nan_to_num(nan=torch.nan, neginf=0), "its logits")
-        if not agree(again, self.example_logits):
-            raise InputError(
-                "The model gives other logits each time, even in evaluation mode. Look for "
-                "F.dropout without training=self.training, or for other noise."
-            )
+        self.example_logits = _checked_logits(model, self.example_inputs)
+        self.per_image = False
+        """Whether each image is run alone, because its logits would depend on the others."""
         self.head_paths = find_head(model, self.example_inputs, head)
         self.sites = Sites(model, features_installer(model, self.head_paths))
+
+    @torch.no_grad()
+    def isolate_images(self, mixed: Tensor) -> None:
+        """Set `per_image` if any of these inputs, which should be of several tasks, gets other
+        logits alone than among the rest. A batch of one task would tell such a model its task."""
+        for path, module in self.model.named_modules():
+            if isinstance(module, _BatchNorm) and module.running_mean is None:
+                raise InputError(
+                    f"The BatchNorm layer {path!r} keeps no running statistics, so an image has no "
+                    "logits of its own: they depend on its batch. Train with track_running_stats."
+                )
+        alone = None
+        with tolerating(RuntimeError, ValueError, InputError):  # It may squeeze a batch of one.
+            alone = torch.cat([self.logits(x) for x in mixed.split(1)])
+        if alone is not None and not agree(alone, self.logits(mixed)):
+            self.per_image = True
+            self.example_logits = self.logits(self.example_inputs)
+
+    def _batches(self, inputs: Tensor) -> Sequence[Tensor]:
+        return inputs.split(1) if self.per_image else [inputs]
 
     @property
     def device(self) -> torch.device:
@@ -97,55 +110,55 @@ class Model:
         self, inputs: Tensor, hooks: Mapping[str, Hook] | None = None
     ) -> Float[Tensor, "image output"]:
         """The logits, with the activation at each site in `hooks` passed through its function."""
-        return logits_of(self.sites.run(hooks or {}, self.placed(inputs)))
+        batches = self._batches(self.placed(inputs))
+        return _joined([logits_of(self.sites.run(hooks or {}, batch)) for batch in batches])
 
     def run(self, inputs: Tensor, sites: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits, and a copy of each site's activations as (image, position, width)."""
-        cache: dict[str, Tensor] = {}
-        if split := [site for site in sites if site.endswith(BY_HEAD)]:
-            raise InputError(
-                f"The site {split[0]!r} has an axis of heads, so it is no vector for each token. "
-                "Take that block's 'attn.qkv', or 'attn.proj.hook_in' for all heads' z."
-            )
-
         axes = {site: self.axes(site) for site in sites}
+        cache: dict[str, list[Tensor]] = {}
 
         def keep(site: str) -> Hook:
             def hook(x: Tensor) -> Tensor:
-                if x.ndim < 2 or len(x) != len(inputs):
-                    raise InputError(
-                        f"The site {site!r} has shape {tuple(x.shape)} for {len(inputs)} images. "
-                        "Choose a site whose first axis is the batch."
-                    )
-                cache[site] = axes[site].as_positions(x).clone()
+                cache.setdefault(site, []).append(axes[site].as_positions(x).clone())
                 return x
 
             return hook
 
-        return self.logits(inputs, {site: keep(site) for site in sites}), cache
+        logits = self.logits(inputs, {site: keep(site) for site in sites})
+        return logits, {site: _joined(parts) for site, parts in cache.items()}
 
     def upto(self, site: str) -> Callable[[Tensor], Tensor]:
         """The function from inputs to a site's activations, as (image, position, width)."""
-
         axes = self.axes(site)
+        return lambda inputs: _joined(
+            [axes.as_positions(self._activation(site, batch)) for batch in self._batches(inputs)]
+        )
 
-        def activations(inputs: Tensor) -> Tensor:
-            found = []
+    def _activation(self, site: str, inputs: Tensor) -> Tensor:
+        """A site's activation as the model has it. Nothing after the site is run."""
+        found = []
 
-            def stop(x: Tensor) -> Tensor:
-                found.append(x)
-                raise _Reached
+        def stop(x: Tensor) -> Tensor:
+            found.append(x)
+            raise _Reached
 
-            with suppress(_Reached):
-                self.logits(inputs, {site: stop})
-            return axes.as_positions(found[0])
-
-        return activations
+        with suppress(_Reached):
+            self.sites.run({site: stop}, self.placed(inputs))
+        return found[0]
 
     def axes(self, site: str) -> Axes:
         """How to read a site's activations."""
+        if site.endswith(BY_HEAD):
+            raise InputError(
+                f"The site {site!r} has an axis of heads, so it is no vector for each token. "
+                "Take that block's 'attn.qkv', or 'attn.proj.hook_in' for all heads' z."
+            )
         if site not in self._axes:
-            self._axes[site] = default_axes(self.shape(site))
+            inputs, axes = self.example_inputs, self._given_axes.get(site)
+            axes = axes or find_axes(site, self.model, partial(self._activation, site), inputs)
+            axes.require_fit(site, self.shape(site), len(inputs))
+            self._axes[site] = axes
         return self._axes[site]
 
     @torch.no_grad()
@@ -157,20 +170,15 @@ class Model:
             positions=h.shape[1],
             width=h.shape[2],
             grid=self.axes(site).grid,
+            class_token=self.axes(site).class_token,
+            channels=self.axes(site).channels,
             cuts=self.readout(site) is not None,
         )
 
     @torch.no_grad()
     def shape(self, site: str) -> torch.Size:
         """The shape of a site's activations as the model has them, for the example inputs."""
-        shapes = []
-
-        def note(x: Tensor) -> Tensor:
-            shapes.append(x.shape)
-            return x
-
-        self.logits(self.example_inputs, {site: note})
-        return shapes[0]
+        return self._activation(site, self.example_inputs).shape
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -190,7 +198,7 @@ class Model:
         """A CPU convolves faster with the channels last, but a forward that calls `view` may not
         take that."""
         if self.example_inputs.ndim == 4 and self.device.type == "cpu":
-            with suppress(RuntimeError), torch.no_grad():
+            with tolerating(RuntimeError), torch.no_grad():
                 logits = self.logits(self.example_inputs.to(memory_format=torch.channels_last))
                 if agree(logits, self.example_logits):
                     return torch.channels_last
@@ -204,21 +212,21 @@ class Model:
         """
         shape, axes = self.shape(site), self.axes(site)
 
-        def patched(stand_ins: Callable[[int], int]) -> Readout:
-            def readout(h: Tensor) -> Tensor:
-                h = axes.from_positions(self.placed(h), shape).clone()
-                inputs = self.example_inputs[:1].expand(
-                    stand_ins(len(h)), *self.example_inputs.shape[1:]
-                )
-                return self.logits(inputs.contiguous(), {site: lambda _: h})
+        def readout(h: Tensor, one_stand_in: bool) -> Tensor:
+            activation = axes.from_positions(self.placed(h), shape).clone()
+            images = 1 if one_stand_in else len(h)
+            inputs = self.example_inputs[:1].expand(images, *self.example_inputs.shape[1:])
+            return logits_of(self.sites.run({site: lambda _: activation}, inputs.contiguous()))
 
-            return readout
+        def each(h: Tensor, one_stand_in: bool) -> Tensor:
+            batches = [h] if site == FEATURES and one_stand_in else self._batches(h)
+            return _joined([readout(batch, one_stand_in) for batch in batches])
 
         activations = self.upto(site)(self.example_inputs)
-        for readout in (patched(lambda _: 1), patched(lambda images: images)):
-            with suppress(RuntimeError, AssertionError):
-                if agree(readout(activations), self.example_logits):
-                    return readout
+        for one_stand_in in (True, False):
+            with tolerating(RuntimeError, AssertionError, ValueError):
+                if agree(each(activations, one_stand_in), self.example_logits):
+                    return partial(each, one_stand_in=one_stand_in)
         return None
 
     @cached_property
@@ -229,6 +237,42 @@ class Model:
         return (
             extract_head(readout, features) if readout and features.shape[2] <= MAX_WIDTH else None
         )
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+@torch.no_grad()
+def _checked_logits(model: nn.Module, inputs: Tensor) -> Tensor:
+    """The logits of a model that runs, and gives the same finite ones each time."""
+    try:
+        logits, again = (logits_of(model(inputs)) for _ in range(2))
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"The model fails on inputs of shape {tuple(inputs.shape)} ({type(error).__name__}: "
+            f"{error}). {_advice(error)}"
+        ) from error
+    require_finite(logits.nan_to_num(nan=torch.nan, neginf=0), "its logits")
+    if not agree(again, logits):
+        raise InputError(
+            "The model gives other logits each time, even in evaluation mode. Look for "
+            "F.dropout without training=self.training, or for other noise."
+        )
+    return logits
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, TypeError) and "argument" in str(error):
+        return "Its forward must take one batch, so wrap one that needs more arguments."
+    if re.search("size|shape|channel|dimension|height|width", str(error), re.IGNORECASE):
+        return "Check the images' `size` and `channels` under [data]."
+    return (
+        "It must come ready to run. A layer that is None until training starts has to be built in "
+        "the factory: for PyCIL, call `update_fc` once for each task."
+    )
 
 
 def require_finite(values: Tensor, where: str) -> None:

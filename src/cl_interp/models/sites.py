@@ -1,8 +1,7 @@
 """Sites: the names of a model's activations, and their shapes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from cl_interp.errors import InputError, suggest
 from cl_interp.models.hooks import Hook, HookInstaller, hooked, input_of, one_call, output_of
+from cl_interp.models.running import evaluating
 from cl_interp.models.vit_names import vit_installers
 
 FEATURES = "features"
@@ -98,15 +98,3 @@ class Sites:
             shapes[name if total[name] == 1 else f"{name}#{seen[name]}"] = shape
             seen[name] += 1
         return shapes
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, with each module's own flag put back afterwards."""
-    flags = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, flag in flags:
-            module.training = flag

@@ -76,7 +76,8 @@ def _z(attn: Any) -> HookInstaller:
 
 
 def _pattern(attn: Any) -> HookInstaller:
-    """Fused attention forms no pattern, so compute one beside it and add what a hook changes."""
+    """Fused attention forms no pattern, so compute one beside it and add what a hook changes.
+    That comes before any hook on z, which is the pattern times the values."""
 
     def install(hook: Hook) -> list[RemovableHandle]:
         seen: dict[str, Tensor] = {}
@@ -91,6 +92,8 @@ def _pattern(attn: Any) -> HookInstaller:
             return z + ((hook(pattern.clone()) - pattern) @ v).transpose(1, 2).flatten(2)
 
         keepers = (output_of(getattr(attn, n))(keep(n)) for n in ("qkv", "q_norm", "k_norm"))
-        return [handle for handles in keepers for handle in handles] + input_of(attn.norm)(correct)
+        return [handle for handles in keepers for handle in handles] + input_of(
+            attn.norm, first=True
+        )(correct)
 
     return install

@@ -10,6 +10,7 @@ from cl_interp.analyses.registry import BUILT_IN, built_in, resolve
 from cl_interp.devices import Team
 from cl_interp.errors import InputError
 from cl_interp.loading.loaded_study import LoadedStudy
+from cl_interp.memory import is_out_of_memory
 from cl_interp.recording.stage import record_study
 from cl_interp.result_files.description import SavedSection
 from cl_interp.result_files.saved import RUN, SavedResult, keep_earlier_format
@@ -21,6 +22,8 @@ from cl_interp.store.store import Store
 from cl_interp.study.file import read_study
 from cl_interp.study.settings import CUSTOM, StudySettings
 from cl_interp.study.study import Study
+from crosscoders import DivergedError
+from crosscoders.training import full_precision
 
 _RUN_THE_STUDY = (
     "which the folder does not hold. Run the study itself: its study file, its `Study`, or "
@@ -101,7 +104,7 @@ def recorded_job(
     folder, study = Folder(out), _study(source, out)
     analyses = resolve(study.analyses) if study else []
     folder.require_free([MANIFEST, *writes])
-    with folder.locked() if team.leads else nullcontext():
+    with folder.locked() if team.leads else nullcontext(), _plain_run():
         if team.leads:
             keep_earlier_format(folder)
         team.wait()
@@ -111,6 +114,23 @@ def recorded_job(
             loaded = LoadedStudy(study)
             settings = {x.name: x.settings if isinstance(x, BuiltIn) else None for x in analyses}
             yield Job(folder, record_study(loaded, settings, folder, team), loaded)
+
+
+@contextmanager
+def _plain_run() -> Iterator[None]:
+    """Float32 whatever the caller has set, and failures that are no fault of ours as messages."""
+    try:
+        with full_precision():
+            yield
+    except DivergedError as error:
+        raise InputError(f"A dictionary could not be fitted. {error}") from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"Out of memory ({error!s:.160}). Free some and run again, which resumes; or study "
+            "fewer `sites` or `tokens`."
+        ) from error
 
 
 def _study(source: Study | str | Path, out: str | Path) -> Study | None:

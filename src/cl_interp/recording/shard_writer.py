@@ -14,6 +14,7 @@ from cl_interp.devices import Team
 from cl_interp.errors import InputError
 from cl_interp.keys import key_of
 from cl_interp.loading.loaded_study import LoadedStudy
+from cl_interp.memory import is_out_of_memory
 from cl_interp.models.model import require_finite
 from cl_interp.progress import progress
 from cl_interp.store import positions
@@ -147,7 +148,9 @@ class ShardWriter:
             wanted = {w: k for (w, i), k in absent.items() if i == index and k not in self.shards}
             if wanted:
                 with self.loaded.error_context(index):
-                    made = self._run(index, chunk, inputs, [w for w in wanted if w != LOGITS])
+                    made = self._run_in_memory(
+                        index, chunk, inputs, [w for w in wanted if w != LOGITS]
+                    )
                 for what, key in wanted.items():
                     self.shards.write(key, made[what])
 
@@ -161,6 +164,19 @@ class ShardWriter:
                 images = torch.nn.functional.interpolate(images, size, mode="area")
             tensors["thumbnails"] = (images * 255).round().clamp(0, 255).byte()
         return Shard(tensors)
+
+    def _run_in_memory(
+        self, index: int, chunk: Chunk, inputs: Tensor, sites: list[str]
+    ) -> dict[str, Shard]:
+        """`_run`, with the model's batches halved for as long as they do not fit."""
+        model = self.loaded.model(index)
+        while True:
+            try:
+                return self._run(index, chunk, inputs, sites)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error) or model.batch_size == 1:
+                    raise
+            model.batch_size = max(min(model.batch_size, len(inputs)) // 2, 1)
 
     @torch.no_grad()
     def _run(self, index: int, chunk: Chunk, inputs: Tensor, sites: list[str]) -> dict[str, Shard]:

@@ -14,9 +14,16 @@ from cl_interp.store.shards import Shards
 from cl_interp.store.store import Store
 from cl_interp.study.settings import CUSTOM
 from cl_interp.study.study import Study
-from cl_interp.validation.alternatives import check_order, check_preprocessing
+from cl_interp.validation.alternatives import check_distinct, check_order, check_preprocessing
 from cl_interp.validation.dry_run import DryRun, dry_runs
-from cl_interp.validation.rebuild import check_logged, check_rebuild, require_outputs
+from cl_interp.validation.rebuild import (
+    check_doubts,
+    check_logged,
+    check_rebuild,
+    is_vouched_for,
+    require_outputs,
+)
+from cl_interp.validation.unused_weights import check_weights_matter
 
 AnalysisSettings = Mapping[str, dict[str, Any] | None]
 
@@ -32,7 +39,11 @@ def record_study(
     checkpoints = dry_runs(loaded, shards, team)
     last_of_task, failing = [checkpoints[task] for task in study.layout.tasks], []
     require_outputs(study.layout, last_of_task)
-    if study.check:
+    checking = study.check and not is_vouched_for(study, last_of_task)
+    if checking:
+        check_doubts(last_of_task)
+        with team.leader_first():
+            check_weights_matter(loaded, shards, last_of_task)
         check_preprocessing(loaded, shards, last_of_task[0])
         failing = check_rebuild(study, last_of_task)
     writer = ShardWriter(loaded, checkpoints, shards)
@@ -40,7 +51,9 @@ def record_study(
 
     writer.record("test", team)
     tested = Store(_manifest(study, analyses, checkpoints, writer), shards)
-    check_order(tested, failing)
+    if checking:
+        check_order(tested, failing)
+        check_distinct(tested)
     if study.expected_accuracy is not None:
         check_logged(study, accuracy_matrix(tested))
 

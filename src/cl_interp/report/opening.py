@@ -30,7 +30,12 @@ def opening(result: SavedResult, accounts: pd.DataFrame) -> Section:
 
     ranked = accounts.sort_values("lost", ascending=False, kind="stable").to_dict("records")
     worst, others = ranked[0], sorted(ranked[1 : 1 + _OTHER_TASKS], key=lambda x: x["task"])
-    finding = [headline(worst), *_collapsed_classes(result, ranked), *unlearned]
+    finding = [
+        headline(worst),
+        *_identical(result, ranked),
+        *_collapsed_classes(result, ranked),
+        *unlearned,
+    ]
     features = reproducibility(result.main_tables.of_pair(pair_of(worst)))
     blocks = [" ".join([*sentences.cautions(worst, units), features]), *map(headline, others)]
     if rest := len(ranked) - 1 - len(others):
@@ -69,6 +74,17 @@ def _collapsed_classes(result: SavedResult, accounts: list[dict[str, Any]]) -> l
     if len(said) > _NAMED:
         said[_NAMED:] = [f"{len(said) - _NAMED} more fell far further than their tasks"]
     return [f"A task's mean hides its classes: {sentences.listed(said)}."] if said else []
+
+
+def _identical(result: SavedResult, accounts: list[dict[str, Any]]) -> list[str]:
+    """A sentence on the first compared checkpoints that are one model, if there are any."""
+    checkpoints = result.run.manifest.checkpoints
+    same = [x for x in accounts if checkpoints[x["before"]].key == checkpoints[x["after"]].key]
+    return [
+        f"Checkpoints {x['before']} and {x['after']} are identical, so nothing could be forgotten "
+        "between them. If the model was trained in between, save a copy of it after each task."
+        for x in same[:1]
+    ]
 
 
 def _unlearned_tasks(result: SavedResult) -> list[str]:

@@ -138,6 +138,7 @@ def _provenance(result: SavedResult) -> Section:
             "training images": info.training_images,
             "test images": info.test_images,
             "checkpoint": manifest.checkpoints[task].name,
+            "head": ", ".join(manifest.checkpoints[task].head_paths),
             "loading": " ".join(manifest.checkpoints[task].notes),
         }
         for task, info in enumerate(result.run.tasks)

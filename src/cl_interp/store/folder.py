@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from cl_interp.errors import InputError
-from cl_interp.files import PARTIAL, write_file
+from cl_interp.files import PARTIAL, write_file, write_files
 from cl_interp.keys import key_of
 
 
@@ -27,13 +27,17 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder, after waiting for any other run. A killed run holds nothing."""
+        """Hold the folder, after waiting for any other run."""
         self._claims.mkdir(parents=True, exist_ok=True)
         lock = _lock(self._claims.with_name("lock"))
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            print(f"Waiting for another run in {self.path} to finish.", file=sys.stderr)
+            print(
+                f"Waiting for another run in {self.path} to finish. If none is running, as after a "
+                f"kill on a file system without locks, delete {lock.lock_file} and start again.",
+                file=sys.stderr,
+            )
             lock.acquire()
         try:
             for pattern in ("", "*/", "store/*/"):
@@ -47,6 +51,12 @@ class Folder:
         """Refuse if one of these files exists and is not ours."""
         for name in names:
             if (self.path / name).exists() and not (self._claims / name).is_dir():
+                if (self.path / "store/shards").is_dir() and not any(self._claims.glob("*")):
+                    raise InputError(
+                        f"{self.path} lacks the hidden folder .cl-interp, which says what a run "
+                        "may overwrite. Copy that too. `cl_interp.Result.load` reads the results "
+                        "without it."
+                    )
                 raise InputError(
                     f"{self.path / name} was not written by cl-interp, and would be overwritten. "
                     "Move it, or choose another output folder."
@@ -55,6 +65,10 @@ class Folder:
     def write(self, name: str, content: bytes | str, keep: bool = False) -> None:
         """Write a file of ours. What it held stays beside it, in `<stem>.<key><suffix>.kept`, if
         that has been edited since, or if it cannot be made again (`keep`)."""
+        write_file(self.path / name, self._claimed(name, content, keep))
+
+    def _claimed(self, name: str, content: bytes | str, keep: bool = False) -> bytes:
+        """The bytes to write, once all is ready for them."""
         data, path = content.encode() if isinstance(content, str) else content, self.path / name
         self.require_free([name])
         if (
@@ -66,7 +80,7 @@ class Folder:
         if not (claim := self._claims / name / key_of(data)).exists():
             claim.parent.mkdir(parents=True, exist_ok=True)
             claim.touch()
-        write_file(path, data)
+        return data
 
     def published(self) -> list[str]:
         """The names of the last set of files that `publish` wrote."""
@@ -76,8 +90,7 @@ class Folder:
         """Write a set of files, and remove those of the last such set that it lacks."""
         self.require_free(files)
         former = self.published()
-        for name, content in files.items():
-            self.write(name, content)
+        write_files({self.path / name: self._claimed(name, x) for name, x in files.items()})
         for name in set(former) - set(files):
             if (self.path / name).exists() and self._unchanged(name):
                 (self.path / name).unlink()

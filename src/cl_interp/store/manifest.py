@@ -32,6 +32,8 @@ class CheckpointInfo(BaseModel, frozen=True):
     task: int | None = None
     """None means that its id is its task."""
     step: int | None = None
+    head_paths: list[str] = []
+    """The modules whose input is "features"."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,9 @@ from cl_interp.models.model import SiteInfo
 
 
 def has_class_token(site: SiteInfo) -> bool:
-    """Whether the site has positions that belong to no patch of the image."""
+    """Whether the site's first position is a class token."""
+    if site.class_token is not None:
+        return site.class_token
     return site.grid is None or site.positions > site.grid[0] * site.grid[1]
 
 

@@ -6,16 +6,17 @@ from typing import Any
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from cl_interp.checkpoints.architecture import Architecture
+from cl_interp.checkpoints.hugging_face import output_names
 from cl_interp.checkpoints.saved import SavedCheckpoint
 from cl_interp.checkpoints.series import find_checkpoint, find_series
-from cl_interp.data.columns import Columns
+from cl_interp.data.columns import Columns, plain_name
 from cl_interp.data.randomness import random_state_kept
 from cl_interp.data.source import open_source
 from cl_interp.errors import InputError
 from cl_interp.plugins import load_object
 from cl_interp.study.inputs import choose_preprocessing
 from cl_interp.study.schema import ReplayTable, StudyFile, parse
-from cl_interp.study.study import Study
+from cl_interp.study.study import Study, Task
 from cl_interp.study.tasks import build_tasks, count_tasks
 
 _ROWS: TypeAdapter[Any] = TypeAdapter(list[NonNegativeInt] | list[list[NonNegativeInt]])
@@ -52,8 +53,13 @@ def _build(table: StudyFile, folder: Path) -> Study:
             task=task,
             architecture=architecture,
             prefix=model.prefix,
+            ignore=tuple(model.ignore),
             series=series,
         )
+
+    outputs: Any = model.outputs
+    if "outputs" not in model.model_fields_set:
+        outputs = _outputs_by_name(series[-1], tasks, class_names, table.scenario) or outputs
 
     def named(value: Any) -> Any:
         """The user's own object, if the value is "file.py:name"."""
@@ -73,7 +79,7 @@ def _build(table: StudyFile, folder: Path) -> Study:
         tasks=tasks,
         checkpoints=[saved(path, task) for task, path in enumerate(series)],
         initial=saved(initial, -1) if initial else None,
-        outputs=model.outputs,
+        outputs=outputs,
         head=model.head,
         axes=model.axes,
         classifier=named(model.classifier),
@@ -82,6 +88,18 @@ def _build(table: StudyFile, folder: Path) -> Study:
         preprocessing=f"{preprocessing.describe()} {selection}".strip(),
         **options,
     )
+
+
+def _outputs_by_name(
+    checkpoint: Path, tasks: list[Task], class_names: dict[int, str], scenario: str
+) -> list[int] | None:
+    """Each class's output, if the model names its outputs as the data names the classes."""
+    outputs = [plain_name(name) for name in output_names(checkpoint)]
+    learned = tasks[:1] if scenario == "domain" else tasks
+    wanted = [plain_name(class_names[label]) for task in learned for label in task.classes or ()]
+    if all(outputs.count(name) == 1 for name in wanted):
+        return [outputs.index(name) for name in wanted]
+    return None
 
 
 def _replay(table: ReplayTable, folder: Path) -> list[Any]:

@@ -68,13 +68,15 @@ def _for_images(
             published_geometry=False,
         )
     interpolation = data.interpolation or chosen.interpolation
-    return replace(chosen, channels=channels, interpolation=interpolation)
+    return replace(chosen, channels=channels, interpolation=interpolation, exif=data.exif)
 
 
 def _published(architecture: Architecture) -> Preprocessing:
     if architecture.kind == "timm":
         require_timm_model(architecture.name)
-        return timm_preprocessing(architecture.name, architecture.args.get("img_size"))
+        return timm_preprocessing(architecture.name, architecture.args)
     if architecture.kind == "hf":
-        return hub_preprocessing(architecture.name, architecture.args.get("image_size"))
+        return hub_preprocessing(
+            architecture.name, architecture.args.get("image_size"), architecture.revision
+        )
     return Preprocessing()

@@ -40,6 +40,7 @@ class ModelTable(TomlTable):
         {}, description='a table of sites, such as { "conv" = { channels = 1, grid = [4, 8] } }'
     )
     classifier: Location = Field("head", description='"head" or "file.py:name"')
+    ignore: Names = Field([], description='a list of names of weights, such as ["projector"]')
     prefix: str | None = Field(None, description='a string, such as "net."')
     outputs: Word | list[int] = Field("learned", description='"learned", "labels" or a list')
 
@@ -76,6 +77,7 @@ class DataTable(TomlTable):
     interpolation: (
         Annotated[Literal["nearest", "bilinear", "bicubic", "lanczos"], Lowered] | None
     ) = Field(None, description='"nearest", "bilinear", "bicubic" or "lanczos"')
+    exif: bool = Field(True, description="true or false")
     channels: Literal[1, 3] | None = Field(None, description="1 or 3")
 
     @model_validator(mode="after")

@@ -104,7 +104,8 @@ class Study(StudySettings):
         if twice := [x for scope in scopes if len(set(scope)) < len(scope) for x in _twice(scope)]:
             raise InputError(
                 f"Class {twice[0]} is listed twice in `tasks`. Only the tasks of the "
-                '"domain" scenario share classes.'
+                '"domain" scenario share classes. If the labels restart in each task, renumber '
+                "them so that they run on, as the model's heads do when set side by side."
             )
         needed = max(map(len, scopes))
         outputs: Any = self.outputs if isinstance(self.outputs, str) else tuple(self.outputs)

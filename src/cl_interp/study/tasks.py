@@ -55,9 +55,13 @@ def build_tasks(
             f"Test examples are {fraction:.0%} of each class of the {train!r} split, held out with "
             f"seed {table.seed}; the checkpoints may have been trained on them."
         )
+    for split in dict.fromkeys(split_of.values()):
+        if count := int((labels.codes[split] < 0).sum()):
+            sentence += f" {count:,} row(s) of the {split!r} split have no label, and are left out."
     domains = None
     if data.domains is not None:
         domains = Categories.read(source, source.column(data.domain or "domain"), "domain")
+        domains.require_one_spelling({domains.code(x) for own in data.domains for x in own}, True)
     caps = {"train": "samples_per_task", "test": "test_samples_per_task"}
 
     def examples(task: int, classes: list[int], role: str) -> TableExamples:
@@ -86,9 +90,13 @@ def build_tasks(
             uncapped=int(wanted.sum()),
         )
 
+    listed = _classes(table, labels)
+    labels.require_one_spelling({x for own in listed for x in own}, isinstance(table.tasks, list))
+    if table.scenario == "domain" and domains is None and not preprocessing.depends_on_task:
+        _require_own_rows(listed, source)
     tasks = [
         Task(examples(task, classes, "train"), examples(task, classes, "test"), classes)
-        for task, classes in enumerate(_classes(table, labels))
+        for task, classes in enumerate(listed)
     ]
     taken = torch.cat([task.train.ids for task in tasks]).numpy()
     if len(stray := np.setdiff1d(np.flatnonzero(replayed), taken)):
@@ -109,7 +117,17 @@ def _classes(table: StudyFile, labels: Categories) -> list[list[int]]:
         return [every] * count
     if len(every) % count:
         raise InputError(f"{len(every)} classes do not make {count} equal tasks. List each task's.")
-    return np.reshape(every, (count, -1)).tolist()
+    return np.reshape([labels.code(label) for label in every], (count, -1)).tolist()
+
+
+def _require_own_rows(classes: list[list[int]], source: Source) -> None:
+    """Refuse domains that nothing tells apart, since each task would get the rows of them all."""
+    if len({frozenset(own) for own in classes}) < len(classes):
+        raise InputError(
+            "Two tasks have the same classes, and nothing tells their domains apart, so they would "
+            "get the same rows. Under [data], list each task's `domains` and name their column "
+            f"(there are {list(source.features)}), or give a `transform` that takes `task`."
+        )
 
 
 def _replayed(replay: list[Any], rows: int) -> Bool[np.ndarray, " row"]:

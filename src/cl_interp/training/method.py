@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from cl_interp.models.heads import find_head
+from cl_interp.models.heads import find_head, head_modules
 from cl_interp.models.outputs import logits_of
 from cl_interp.study.layout import Layout
 
@@ -47,8 +47,7 @@ class Learner:
     @cached_property
     def head(self) -> list[nn.Module]:
         """The modules that turn the features into logits."""
-        paths = find_head(self.model, self.inputs[:4], self.head_path)
-        return [self.model.get_submodule(path) for path in paths]
+        return head_modules(self.model, find_head(self.model, self.inputs[:4], self.head_path))
 
     @cached_property
     def weights(self) -> list[nn.Parameter]:

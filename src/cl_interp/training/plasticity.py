@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cl_interp.analyses.ftle import differentiable_ftle
 from cl_interp.errors import InputError
-from cl_interp.models.sites import evaluating
+from cl_interp.models.running import evaluating
 from cl_interp.training.method import Learner, Method
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 
 import torch
 
@@ -10,6 +11,7 @@ from cl_interp.data.examples import Examples
 from cl_interp.errors import InputError
 from cl_interp.keys import key_of
 from cl_interp.loading.loaded_study import LoadedStudy
+from cl_interp.memory import tolerating
 from cl_interp.metrics import ACCURACY
 from cl_interp.store.shards import Shard, Shards
 from cl_interp.store.store import Store
@@ -29,11 +31,10 @@ def check_preprocessing(loaded: LoadedStudy, shards: Shards, first: DryRun) -> N
     @torch.no_grad()
     def run(examples: Examples) -> Shard:
         model = loaded.model(0)
-        try:
+        with tolerating(RuntimeError, AssertionError, ValueError):  # It may need its own size.
             batches = examples.read(rows).inputs.split(model.batch_size)
             return Shard({"logits": torch.cat([model.logits(x) for x in batches])})
-        except (InputError, RuntimeError, AssertionError, ValueError):  # it needs its own size
-            return Shard({"logits": first.logits})
+        return Shard({"logits": first.logits})
 
     given = accuracy(first.logits)
     if (needed := given + _beyond_doubt(len(rows))) >= 1:
@@ -48,6 +49,23 @@ def check_preprocessing(loaded: LoadedStudy, shards: Shards, first: DryRun) -> N
             f"{scores[best]:.0%} on images {best}. {loaded.study.preprocessing} Under [data], "
             "give the `mean`, `std` and `size` that it was tested with."
         )
+
+
+def check_distinct(store: Store) -> None:
+    """Refuse one model that is given for two tasks, unless it does about as well on both, as a
+    model that is never trained does."""
+    checkpoints = store.manifest.checkpoints
+    for earlier, later in pairwise(store.layout.tasks):
+        if checkpoints[earlier].key != checkpoints[later].key:
+            continue
+        scores = [_score(store, later, task, task) for task in (earlier, later)]
+        if abs(scores[0] - scores[1]) > _beyond_doubt(len(store.rows(earlier, "test"))):
+            raise InputError(
+                f"{checkpoints[earlier].name} and {checkpoints[later].name} are identical, and "
+                f"score {scores[0]:.0%} on task {earlier} and {scores[1]:.0%} on task {later}. "
+                "Give the model as it was after each task: a `copy.deepcopy` of it, or a file of "
+                "its own. If it really did not change, set check = false."
+            )
 
 
 def check_order(store: Store, failing: Sequence[int]) -> None:

@@ -34,6 +34,8 @@ class DryRun:
     sites: dict[str, SiteInfo]
     studied: list[str]
     """The sites that the study asks for, from shallow to deep."""
+    doubts: list[str]
+    """Reasons why it may not be the model that was trained."""
     logits: Float[Tensor, "image output"]
     labels: Int[Tensor, " image"]
 
@@ -49,7 +51,9 @@ class _Provenance(BaseModel):
     model: str
     """The model's key."""
     head: str | None
+    head_paths: list[str]
     notes: list[str]
+    doubts: list[str]
     files: dict[str, str | None]
     """The key of each file that was read while the model was built."""
 
@@ -109,7 +113,14 @@ def _dry_run(
             head = _store_head(model, identity, shards)
         paths = map(str, touched | defining_files(model.model)) if recipe else ()
         files = {path: current_key(path) for path in paths}
-        known = _Provenance(model=identity, head=head, notes=list(loaded.notes[id]), files=files)
+        known = _Provenance(
+            model=identity,
+            head=head,
+            head_paths=model.head_paths,
+            notes=list(loaded.notes[id]),
+            doubts=list(loaded.doubts[id]),
+            files=files,
+        )
         if recipe:
             shards.write(key, Shard(meta=known.model_dump()))
 
@@ -117,13 +128,14 @@ def _dry_run(
         name=checkpoint.name,
         key=known.model,
         head=known.head,
+        head_paths=known.head_paths,
         notes=known.notes,
         task=checkpoint.task,
         step=checkpoint.step,
     )
     shard = shards.read(key_of(known.model, asked))
     sites = _Sites(**shard.meta)
-    return DryRun(info, sites.recorded, sites.studied, **shard.tensors)
+    return DryRun(info, sites.recorded, sites.studied, known.doubts, **shard.tensors)
 
 
 def _store_head(model: Model, identity: str, shards: Shards) -> str | None:
@@ -140,6 +152,10 @@ def _run_sample(model: Model, loaded: LoadedStudy, task: int) -> Shard:
     expanded = (depth_sites(model) if site == DEPTH else [site] for site in loaded.study.sites)
     asked = [site for sites in expanded for site in sites]
     _, in_order_run = model.run(model.example_inputs, [*dict.fromkeys([*asked, FEATURES])])
+    if strays := sorted(loaded.study.axes.keys() - in_order_run.keys()):
+        raise InputError(
+            f"`axes` has {strays[0]!r}, which is not among the sites, {list(in_order_run)}."
+        )
     sites = _Sites(
         recorded={site: model.site_info(site) for site in in_order_run},
         studied=[site for site in in_order_run if site in asked],

@@ -26,7 +26,7 @@ def model_key(model: Model, shards: Shards) -> str:
     if inputs.is_floating_point():
         inputs = torch.rand(inputs[:2].shape, generator=torch.Generator().manual_seed(0)) * 4 - 2
     outputs = model.logits(inputs).float().nan_to_num(0, 0, 0).cpu()
-    known = key_of(model.model, model.head_paths, inputs)
+    known = key_of(model.model, model.head_paths, model.per_image, inputs)
     # Outputs differ in their last bits from machine to machine, so they are compared, not hashed.
     for variant in count():
         key = key_of(known, variant)

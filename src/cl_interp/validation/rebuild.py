@@ -17,6 +17,7 @@ from cl_interp.validation.dry_run import DryRun
 
 CLEARLY_BETTER = 0.1
 LOGGED_TOLERANCE = 0.01
+_MASKED = -100.0
 _SUSPECTS = (
     "Compare these with the training run: the classes and their order in `tasks`; `outputs`; the "
     "`mean`, `std` and `size` of the images; the model's definition, since a changed activation "
@@ -26,6 +27,7 @@ _SUSPECTS = (
 
 def require_outputs(layout: Layout, dry_runs: Sequence[DryRun]) -> None:
     """Refuse a checkpoint whose head is too small for the classes that it has learned."""
+    _require_heads_match(layout, dry_runs)
     other = _other_outputs(layout)
     for task, accuracy in enumerate(_accuracies(layout, dry_runs)):
         if math.isnan(accuracy):
@@ -36,6 +38,60 @@ def require_outputs(layout: Layout, dry_runs: Sequence[DryRun]) -> None:
                 + (f'Set outputs = "{other.outputs}". ' if fits else "")
                 + "Check `tasks` and the order of the checkpoints. If all tasks share one small "
                 'head, the scenario is "domain".'
+            )
+
+
+def _require_heads_match(layout: Layout, dry_runs: Sequence[DryRun]) -> None:
+    """Refuse heads that cannot be meant as the study reads them."""
+    for task, dry_run in enumerate(dry_runs):
+        name, logits, columns = dry_run.info.name, dry_run.logits, layout.columns(task)
+        if logits.shape[1] == 1 and len(columns) == 2:
+            raise InputError(
+                f"{name} has a single logit for two classes. Have its forward return two, as "
+                "`torch.cat([torch.zeros_like(z), z], 1)` does."
+            )
+        heads = len(dry_run.info.head_paths)
+        if layout.scenario == "domain" and heads > 1 and logits.shape[1] >= heads * len(columns):
+            raise InputError(
+                f'{name} has {heads} heads, but in the "domain" scenario all tasks share one. Use '
+                '"task", and renumber the labels so that each task has its own.'
+            )
+        if (
+            columns.max() < logits.shape[1]
+            and (masked := (logits[:, columns] <= _MASKED).all(0)).any()
+        ):
+            constant = (logits[:, columns][:, masked] == logits[:1, columns][:, masked]).all()
+            if constant and (logits > _MASKED).any():
+                raise InputError(
+                    f"{name} masks its output {int(columns[masked][0])}, which the study reads as "
+                    f"a class of task {task}. Under `outputs`, list each class's place among all "
+                    "of the model's outputs, with its heads side by side."
+                )
+
+
+def is_vouched_for(study: Study, dry_runs: Sequence[DryRun]) -> bool:
+    """Whether every checkpoint scores, on the task that it has just learned, what was logged. That
+    is better evidence than any of our checks."""
+    logged, scores = _logged(study), _accuracies(study.layout, dry_runs)
+    return all(
+        (task, task) in logged
+        and abs(score - logged[task, task]) <= LOGGED_TOLERANCE + _sampling(logged[task, task], x)
+        for task, (score, x) in enumerate(zip(scores, dry_runs, strict=True))
+    )
+
+
+def _sampling(accuracy: float, dry_run: DryRun) -> float:
+    """How far the accuracy on a dry run's sample may lie from that on the whole split."""
+    return 4 * math.sqrt(max(accuracy * (1 - accuracy), 0.01) / len(dry_run.labels))
+
+
+def check_doubts(dry_runs: Sequence[DryRun]) -> None:
+    """Refuse a checkpoint whose file may lack something that training changed."""
+    for dry_run in dry_runs:
+        if dry_run.doubts:
+            raise InputError(
+                f"{dry_run.info.name}: {' '.join(dry_run.doubts)} If training left that as it was, "
+                "show it with `expected_accuracy`, or set check = false."
             )
 
 
@@ -52,12 +108,15 @@ def check_rebuild(study: Study, dry_runs: Sequence[DryRun]) -> list[int]:
         )
     poor = [task for task, dry_run in enumerate(dry_runs) if _at_chance(layout, task, dry_run)]
     if 2 * len(poor) > len(dry_runs):
-        scores = ", ".join(f"{dry_runs[task].info.name}: {given[task]:.0%}" for task in poor[:5])
+        scores = ", ".join(
+            f"{dry_runs[task].info.name}: {_balanced_accuracy(layout, task, dry_runs[task]):.0%}"
+            for task in poor[:5]
+        )
         raise InputError(
             f"{len(poor)} of {len(dry_runs)} checkpoints are no better than chance on the task "
-            f"that they have just learned ({scores}), so the model is probably not rebuilt as it "
-            f"was trained. {_SUSPECTS} {study.preprocessing} If they really are this poor, set "
-            "check = false."
+            f"that they have just learned (balanced accuracy among its classes: {scores}), so the "
+            f"model is probably not rebuilt as it was trained. {_SUSPECTS} {study.preprocessing} "
+            "If they really are this poor, set check = false."
         )
     matched = [_best_matched(dry_run) for dry_run in dry_runs]
     if 2 * sum(x > y + 2 * CLEARLY_BETTER for x, y in zip(matched, given, strict=True)) > len(
@@ -70,8 +129,9 @@ def check_rebuild(study: Study, dry_runs: Sequence[DryRun]) -> list[int]:
         )
     for (checkpoint, task), logged in _logged(study).items():
         if checkpoint == task:
-            sampling = 4 * math.sqrt(max(logged * (1 - logged), 0.01) / len(dry_runs[task].labels))
-            _compare(study, checkpoint, task, given[task], logged, sampling)
+            _compare(
+                study, checkpoint, task, given[task], logged, _sampling(logged, dry_runs[task])
+            )
     return [task for task in layout.tasks if task in poor or given[task] < 0.01]
 
 
@@ -140,12 +200,14 @@ def _best_matched(dry_run: DryRun) -> float:
     return float(counts[1, rows, columns].sum() / counts[1].sum())
 
 
+def _balanced_accuracy(layout: Layout, task: int, dry_run: DryRun) -> float:
+    """Among the task's own classes, so that a bias to new classes cannot raise it."""
+    targets = layout.targets(dry_run.labels)
+    right = ACCURACY.score(dry_run.logits, targets, layout.columns(task))
+    return float(torch.stack([right[targets == c].mean() for c in targets.unique()]).mean())
+
+
 def _at_chance(layout: Layout, task: int, dry_run: DryRun) -> bool:
-    """Balanced accuracy among the task's own classes, which a bias to new classes cannot raise."""
-    columns, targets = layout.columns(task), layout.targets(dry_run.labels)
-    if len(columns) == 1:
-        return False
-    right = ACCURACY.score(dry_run.logits, targets, columns)
-    balanced = float(torch.stack([right[targets == c].mean() for c in targets.unique()]).mean())
-    chance = 1 / len(columns)
-    return balanced <= chance + min(2 * math.sqrt(chance * (1 - chance) / len(right)), 0.1)
+    chance = 1 / len(layout.columns(task))
+    noise = min(2 * math.sqrt(chance * (1 - chance) / len(dry_run.labels)), 0.1)
+    return chance < 1 and _balanced_accuracy(layout, task, dry_run) <= chance + noise

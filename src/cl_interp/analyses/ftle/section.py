@@ -17,6 +17,7 @@ _NEW, _OLD, _FIRST = "the task just learned", "older tasks", "the first task"
 def draw(findings: Findings) -> Section:
     """Whether the geometry is collapsing, stretching or steady, and the signs beside it."""
     images, units = findings.tables["images"], findings.tables["checkpoints"].assign(line="")
+    images = images.assign(ftle=images.ftle - np.log(images.scale))
     finite = images[np.isfinite(images.ftle)]
     blocks: list[Block | str] = [_spread(finite), _by_range(finite)] if len(finite) else []
     if len(units) > 1:
@@ -63,8 +64,8 @@ def _finding(images: pd.DataFrame) -> str:
     if word == "steady":
         return finding + "."
     return finding + (
-        ". A harmless rescaling also moves it, so it means lost plasticity only if new tasks are "
-        "learned worse than a fresh network learns them."
+        ". That means lost plasticity only if new tasks are learned worse than a fresh network "
+        "learns them."
     )
 
 
@@ -82,7 +83,8 @@ def _spread(images: pd.DataFrame) -> Figure:
     figure.update_xaxes(dtick=1 + images.checkpoint.max() // 12)
     caption = (
         "Boxes hold half of the images and whiskers nine in ten. A steady fall is collapse, and a "
-        "steady rise is stretching."
+        "steady rise is stretching. At a recorded site, a rescaling that later layers undo is "
+        "left out."
     )
     return Figure(figure, caption, half=True)
 

@@ -6,12 +6,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from cl_interp.accounts.pair import Pair
 from cl_interp.analyses.ftle.exponents import ftle
 from cl_interp.analyses.ftle.units import dead_units, feature_rank
 from cl_interp.analyses.samples import sampled_test_rows
 from cl_interp.progress import progress
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
+from cl_interp.store.site import Site
 
 _KEPT_EVERY = 256
 
@@ -38,7 +40,7 @@ def compute(
         found = ftle(network.upto(site), inputs, tolerance=tolerance, batch_size=batch_size)
         return {"ids": context.rows(task, "test").ids[rows], **vars(found)}
 
-    parts = []
+    parts, scales = [], _scales(context, site)
     total = sum(len(sample(task)) for _, task in cells)
     with progress(None, "Finding Lyapunov exponents", "images", total) as bar:
         for checkpoint, task in cells:
@@ -56,10 +58,22 @@ def compute(
                 }
                 values = {name: column.numpy() for name, column in columns.items()}
                 parts.append(
-                    pd.DataFrame({"site": site, "checkpoint": checkpoint, "task": task} | values)
+                    pd.DataFrame(
+                        {"site": site, "checkpoint": checkpoint, "task": task} | values
+                    ).assign(scale=scales[checkpoint])
                 )
                 bar.update(len(rows))
     return Findings({"images": pd.concat(parts, ignore_index=True), "checkpoints": _units(context)})
+
+
+def _scales(context: Context, site: str) -> list[float]:
+    """The site's growth since the first checkpoint that the later layers undo, as in the
+    account."""
+    tasks = context.layout.tasks
+    if site not in context.manifest.sites or len(tasks) == 1:
+        return [1.0] * len(tasks)
+    coordinates = Pair(Site(context, site, context.loaded), 0, tasks[-1]).coordinates
+    return [coordinates[checkpoint].scale for checkpoint in tasks]
 
 
 def _units(context: Context) -> pd.DataFrame:

@@ -13,7 +13,7 @@ from cl_interp.analyses.ntk.settings import LOSSES
 from cl_interp.errors import InputError, require_one_of
 from cl_interp.metrics import margin
 from cl_interp.models.model import Model
-from cl_interp.models.sites import evaluating
+from cl_interp.models.running import evaluating
 
 
 @dataclass(frozen=True)

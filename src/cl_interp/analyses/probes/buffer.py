@@ -12,7 +12,6 @@ from torch import Tensor
 from cl_interp.analyses.moments import Moments, class_moments, effective_rank, rank, spectrum
 from cl_interp.analyses.probes.data import ProbeData
 from cl_interp.analyses.probes.discriminant import discriminant, mean_inflation
-from cl_interp.analyses.probes.logistic import fit_probe
 from cl_interp.analyses.samples import control, never_replayed, per_class
 
 SIZES = (1, 3, 10, 30, 100, 300)
@@ -22,7 +21,7 @@ def probe_score(data: ProbeData, masks: Sequence[Tensor], c: float) -> float:
     """The mean accuracy of probes fitted on these rows; undefined if a head would have none."""
     if not all(any(masks[task].any() for task in tasks) for tasks in data.groups):
         return nan
-    return data.score(lambda tasks: fit_probe(*data.sample(tasks, masks), data.outputs, c=c))
+    return data.score(lambda tasks: data.fit(tasks, masks, c))
 
 
 def samples(data: ProbeData) -> dict[str, list[Tensor]]:

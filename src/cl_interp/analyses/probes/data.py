@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from cl_interp.analyses.probes.logistic import fit_probe
 from cl_interp.data.sampling import shuffled
 from cl_interp.models.readouts import Head
 from cl_interp.store.context import Context
@@ -34,12 +35,25 @@ def rows_within_memory(context: Context, task: int, site: str, memory: int) -> T
 class ProbeData:
     """Tasks that share outputs share a head, which so chooses as the network does."""
 
-    def __init__(self, context: Context, checkpoint: int, site: str, memory: int) -> None:
+    def __init__(
+        self, context: Context, checkpoint: int, site: str, memory: int, standardise: bool = True
+    ) -> None:
+        self.standardise = standardise
         self.context, self.checkpoint, self.site = context, checkpoint, site
         self.tasks = range(checkpoint + 1)
         self.groups = head_groups(context.layout, checkpoint)
         self.outputs = max(int(context.layout.columns(task).max()) for task in self.tasks) + 1
         self.everything = [rows_within_memory(context, task, site, memory) for task in self.tasks]
+
+    def fit(self, tasks: Sequence[int], masks: Sequence[Tensor], c: float) -> Head:
+        """A probe on these tasks' training rows. With `standardise`, `c` is that for activations of
+        unit variance, so the layer's scale does not matter."""
+        h, targets = self.sample(tasks, masks)
+        # The median, which one huge row cannot move.
+        variance = float((h - h.median(0).values).square().mean(1).median())
+        scale = variance**0.5 if self.standardise and variance else 1.0
+        head = fit_probe(h / scale, targets, self.outputs, c=c)
+        return Head(head.weight / scale, head.bias)
 
     def sample(self, tasks: Sequence[int], masks: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The activations and targets of these tasks' training rows. `masks` has every task's."""

@@ -11,7 +11,6 @@ from torch import Tensor
 from cl_interp.analyses.probes import buffer
 from cl_interp.analyses.probes.data import ProbeData, head_groups, rows_within_memory
 from cl_interp.analyses.probes.gaussians import Views, remember, repaired_head
-from cl_interp.analyses.probes.logistic import fit_probe
 from cl_interp.metrics import margin
 from cl_interp.models.readouts import Head
 from cl_interp.models.sites import FEATURES
@@ -24,13 +23,13 @@ _WIDEST_HISTORY = 2048
 _IMAGE_COLUMNS = ["task", "checkpoint", "id", "right", "margin"]
 
 
-def compute(context: Context, c: float, memory: int) -> Findings:
+def compute(context: Context, c: float, memory: int, standardise: bool) -> Findings:
     """The tables `accuracy`, `images` and `sizes`, and with replay `buffer`, `lda` and `repair`."""
     layout, network = context.layout, context.accuracy()
     rows, images = [], []
     jobs = list(product(context.manifest.sites, layout.tasks))
     for site, checkpoint in progress(jobs, "Fitting probes", "checkpoints"):
-        data = ProbeData(context, checkpoint, site, memory)
+        data = ProbeData(context, checkpoint, site, memory, standardise)
         logits = _probe_logits(data, c)
         for task, probe in enumerate(data.accuracies(logits)):
             fitted = data.everything[task]
@@ -48,7 +47,7 @@ def compute(context: Context, c: float, memory: int) -> Findings:
     summary: dict = {
         "probe_accuracy": [[probes.get((i, j)) for j in layout.tasks] for i in layout.tasks]
     }
-    data = ProbeData(context, layout.tasks[-1], FEATURES, memory)
+    data = ProbeData(context, layout.tasks[-1], FEATURES, memory, standardise)
     tables = {
         "accuracy": accuracy,
         "images": pd.concat(images or [pd.DataFrame(columns=_IMAGE_COLUMNS)], ignore_index=True),
@@ -73,10 +72,10 @@ def compute(context: Context, c: float, memory: int) -> Findings:
 def _probe_logits(data: ProbeData, c: float) -> list[Tensor]:
     def fit(tasks: list[int]) -> Head:
         def weights() -> dict[str, Tensor]:
-            head = fit_probe(*data.sample(tasks, data.everything), data.outputs, c=c)
+            head = data.fit(tasks, data.everything, c)
             return {"weight": head.weight, "bias": head.bias}
 
-        key = "probe", data.checkpoint, data.site, tasks, data.everything, c
+        key = "probe", data.checkpoint, data.site, tasks, data.everything, c, data.standardise
         return Head(**data.context.cached(key, weights), cosine=False)
 
     return data.logits(fit)
