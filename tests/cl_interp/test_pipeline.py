@@ -158,5 +158,10 @@ def test_compare_says_which_cause_a_method_removes(tmp_path):
     assert ended.stdout.startswith("fixed loses") and "of drift" in ended.stdout.split("adds")[0]
     methods = json.loads((tmp_path / "both/summary.json").read_text())["methods"]
     assert [(row["method"], row["runs"]) for row in methods] == [("plain", 2), ("fixed", 2)]
+    study = replace(study, scenario="task")
+    cl_interp.run(study, tmp_path / "other")
+    assert command(
+        "compare", runs[0], tmp_path / "other", "--out", tmp_path / "both"
+    ).stdout.startswith("Not like for like")
     assert command("compare", runs[0], tmp_path / "nowhere").exit_code == 2
     assert command("compare", *runs, "--out", runs[0]).exit_code == 2

@@ -91,3 +91,30 @@ def test_a_call_that_failed_can_be_made_again(tmp_path):
         recorder.record(torch.nn.Linear(5, 2))
     recorder.record(study.checkpoints[0])
     assert len(recorder.study.checkpoints) == 1
+
+
+def test_a_restart_does_not_take_an_earlier_experiments_checkpoint(tmp_path):
+    study = pictures.trained(pictures.convnet)
+    first = Recorder(tmp_path, study.tasks, scenario="class")
+    for model in study.checkpoints[:2]:
+        first.record(model)
+    Recorder(tmp_path, study.tasks, scenario="class").record(pictures.convnet())
+    with pytest.raises(InputError, match="Task 1 was never recorded in this run"):
+        Recorder(tmp_path, study.tasks, scenario="class").record(study.checkpoints[2], task=2)
+
+
+def test_a_snapshot_runs_its_own_weights_in_float32_or_is_refused(tmp_path):
+    tasks, model = pictures.tasks()[:2], pictures.convnet().eval()
+    expected, plain = model(tasks[0].test.tensors[0]).detach(), model[1].forward
+    model[1].forward = torch.autocast("cpu")(plain)
+    model[2].register_forward_hook(lambda *given: given[2].float())
+    recorder = Recorder(tmp_path, tasks, scenario="task", analyses=[])
+    recorder.record(model)
+    model[1][0].weight.data *= -1
+    with torch.autocast("cpu"):
+        recorder.record(model)
+    stored = cl_interp.Context.open(tmp_path).logits(0, 0, "test")
+    torch.testing.assert_close(stored, expected, atol=1e-5, rtol=0)
+    model[1].forward = lambda x: plain(x)
+    with pytest.raises(InputError, match="still runs weights outside it"):
+        recorder.record(model, task=1)

@@ -257,3 +257,24 @@ def test_an_odd_number_of_latents_trains_on_batches_of_any_size():
     x = torch.randn(3000, 1, 6, generator=torch.Generator().manual_seed(0)) @ torch.randn(6, 40)
     coder = crosscoders.train(x, crosscoders.Config(latents=281, k=8, steps=50, device="cpu"))
     assert crosscoders.evaluate(coder, x).fvu < 0.5
+
+
+def test_one_huge_row_and_a_default_of_float64_change_little(tmp_path):
+    torch.manual_seed(0)
+    latents = (torch.rand(1500, 24) < 0.1) * torch.rand(1500, 24)
+    x, config = (
+        torch.tensordot(latents, torch.randn(24, 2, 12), 1),
+        crosscoders.Config(latents=32, k=4, steps=100),
+    )
+    spoiled = x.clone()
+    spoiled[7] = 1e6
+    torch.set_default_dtype(torch.float64)
+    try:
+        coder = crosscoders.train(spoiled, config)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    clean = crosscoders.evaluate(crosscoders.train(x, config), x).fvu
+    assert (crosscoders.evaluate(coder, x).fvu < 2 * clean).all()
+    coder.save_pretrained(tmp_path)
+    (tmp_path / "plain").touch()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1

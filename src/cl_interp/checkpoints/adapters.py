@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from cl_interp.checkpoints import hugging_face
 from cl_interp.checkpoints.contents import read_json
 from cl_interp.checkpoints.growth import resize_tensors
-from cl_interp.checkpoints.names import listing, parent, sounds_like_head, splits
+from cl_interp.checkpoints.names import listing, outside_blocks, parent, sounds_like_head, splits
 from cl_interp.errors import InputError
 from cl_interp.plugins import error_context
 
@@ -51,7 +51,7 @@ def adapter_doubts(model: nn.Module, saved: Collection[str]) -> tuple[str, ...]:
             "adapter does not hold them. Train with those layers in `modules_to_save`, or save the "
             "merged model."
         )
-    if not any(sounds_like_head(name) and not re.search(r"\.\d+\.", name) for name in saved):
+    if not any(sounds_like_head(outside_blocks(name)) for name in saved):
         doubts.append(
             "The adapter holds no head, so the base model's would be used. Train with the head in "
             "`modules_to_save`."

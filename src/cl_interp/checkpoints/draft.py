@@ -16,7 +16,7 @@ from torch import Tensor
 from cl_interp.checkpoints.contents import Contents
 from cl_interp.checkpoints.heads import SavedHead, saved_heads
 from cl_interp.checkpoints.hugging_face import model_of
-from cl_interp.checkpoints.names import count_prefixes, sounds_like_copy, sounds_like_head, under
+from cl_interp.checkpoints.names import count_prefixes, is_head_or_copy, sounds_like_copy, under
 
 _RESNETS = {
     (2, 2, 2, 2, False): "resnet18",
@@ -172,7 +172,7 @@ def _resnet(tensors: Mapping[str, Tensor]) -> list[str]:
 
 def _holds_only(tensors: Mapping[str, Tensor], part: re.Pattern[str]) -> bool:
     """Whether a stock model would leave over nothing but heads and copies."""
-    return all(part.fullmatch(x) or sounds_like_head(x) or sounds_like_copy(x) for x in tensors)
+    return all(part.fullmatch(x) or is_head_or_copy(x) for x in tensors)
 
 
 def _seen_from(folder: Path, path: Path) -> str:

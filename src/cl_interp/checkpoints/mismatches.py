@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from cl_interp.checkpoints.names import (
+    is_head_or_copy,
     is_ignored,
     listing,
     sounds_like_copy,
@@ -78,8 +79,7 @@ def require_no_surplus(model: nn.Module, unused: Collection[str], shown: _Namer)
 def require_all_used(unused: Iterable[str], ignore: Collection[str]) -> None:
     """Refuse weights of the saved network for which the model has no place, such as adapters or
     prompts. Dead heads and copies, such as teachers, may be left out."""
-    aside = (sounds_like_head, sounds_like_copy)
-    left = [x for x in unused if not (is_ignored(x, ignore) or any(test(x) for test in aside))]
+    left = [x for x in unused if not (is_ignored(x, ignore) or is_head_or_copy(x))]
     if left:
         raise InputError(
             f"The file has weights that the model does not use: {listing(natsorted(left))}. Build "

@@ -49,6 +49,17 @@ def sounds_like_head(path: str) -> bool:
     return bool(_HEAD_WORDS.search(path.lower()))
 
 
+def is_head_or_copy(name: str) -> bool:
+    """Whether a tensor is named as a part of a head or of a copy. A layer named `fc1` inside a
+    numbered block is no head."""
+    return sounds_like_head(outside_blocks(name)) or sounds_like_copy(name)
+
+
+def outside_blocks(name: str) -> str:
+    """A name as far as its first numbered part."""
+    return re.split(r"(?:^|\.)\d+\.", name)[0]
+
+
 def sounds_like_copy(path: str) -> bool:
     """Whether a path is named as teachers, averages and layers used only in training are."""
     return bool(_COPY_WORDS.search(path.lower()))

@@ -45,7 +45,7 @@ class ImageProcessor(Published):
         self.processor, self.origin = processor, f"the image processor of {name}"
         self.config = config = processor.to_dict()
         self.interpolation = Image.Resampling(config.get("resample", 2)).name.lower()
-        self.geometry = ", ".join(f"{x} {config[x]}" for x in _SHOWN if config.get(x))
+        self.geometry = ", ".join(f"{x} {_in_words(config[x])}" for x in _SHOWN if config.get(x))
         # What it makes of black and of white gives its normalisation, however that is written.
         plain = [Image.new("RGB", (1024, 1024), colour) for colour in ("black", "white")]
         black, white = (self(image, True, self.interpolation) for image in plain)
@@ -109,6 +109,15 @@ def hub_preprocessing(name: str, size: Any, revision: str | None) -> Preprocessi
     if config := getattr(processor, "data_config", None):  # a timm model, saved by transformers
         return _steps(TimmTransform(name, config), size)
     return _steps(ImageProcessor(name, processor), size)
+
+
+def _in_words(setting: Any) -> str:
+    """A processor's size as `224×224` or `shortest_edge 256`."""
+    if not isinstance(setting, dict):
+        return str(setting)
+    if "height" in setting:
+        return f"{setting['height']}×{setting['width']}"
+    return " ".join(f"{name} {value}" for name, value in setting.items())
 
 
 def _steps(published: Published, size: Any) -> Preprocessing:

@@ -97,8 +97,8 @@ def _channel_axis(
         if len(concentrated) == 1:
             return concentrated[0]
     raise InputError(
-        f"The site {site!r} has shape {tuple(activation.shape)} for 2 images, and running the model "
-        "does not show which axis holds its units. Give its `axes`, such as "
+        f"The site {site!r} has shape {tuple(activation.shape)} for 2 images, and running the "
+        "model does not show which axis holds its units. Give its `axes`, such as "
         "{ channels = 1 }."
     )
 

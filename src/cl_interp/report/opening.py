@@ -31,8 +31,8 @@ def opening(result: SavedResult, accounts: pd.DataFrame) -> Section:
     ranked = accounts.sort_values("lost", ascending=False, kind="stable").to_dict("records")
     worst, others = ranked[0], sorted(ranked[1 : 1 + _OTHER_TASKS], key=lambda x: x["task"])
     finding = [
-        headline(worst),
         *_identical(result, ranked),
+        headline(worst),
         *_collapsed_classes(result, ranked),
         *unlearned,
     ]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from cl_interp.checkpoints.names import is_ignored, listing, sounds_like_copy, sounds_like_head
+from cl_interp.checkpoints.names import is_head_or_copy, is_ignored, listing, outside_blocks
 from cl_interp.errors import InputError
 from cl_interp.keys import code_key, key_of
 from cl_interp.loading.loaded_study import LoadedStudy
@@ -17,7 +17,7 @@ from cl_interp.store.shards import Shard, Shards
 from cl_interp.validation.dry_run import DryRun
 
 _IMAGES = 4
-_TRAINING_ONLY = re.compile("project|predictor|decoder|loss|criterion|mask_token")
+_TRAINING_ONLY = re.compile("projector|projection_head|predictor|decoder|loss|criterion|mask_token")
 
 
 def check_weights_matter(loaded: LoadedStudy, shards: Shards, dry_runs: list[DryRun]) -> None:
@@ -52,8 +52,9 @@ def _unused(model: Model, earlier: Model, inputs: Tensor) -> list[str]:
     changed = {}
     for name, weight in weights.items():
         old = before.get(name)
-        mask = weight != old if old is not None and old.shape == weight.shape else weight == weight
-        aside = sounds_like_copy(name) or sounds_like_head(name) or _TRAINING_ONLY.search(name)
+        is_new = old is None or old.shape != weight.shape
+        mask = torch.ones_like(weight, dtype=torch.bool) if is_new else weight != old
+        aside = is_head_or_copy(name) or _TRAINING_ONLY.search(outside_blocks(name))
         if mask.any() and weight.is_floating_point() and not aside:
             changed[name] = mask
     gradients = _gradients(model, {name: weights[name] for name in changed}, inputs[:_IMAGES])

@@ -42,7 +42,7 @@ def test_equal_checkpoints_give_zero_everywhere(tmp_path):
     features = result.features
     assert set(features.fate) == {"kept"}
     assert set(features.blame) == set(features.drift_angle) == {0}
-    assert result.sections[0].finding.endswith("no forgetting beyond the noise of its test images.")
+    assert result.sections[0].finding.startswith("Checkpoints 0 and 1 are identical")
 
 
 def test_a_refitted_head_removes_a_bias_but_not_what_more_classes_cost(tmp_path):

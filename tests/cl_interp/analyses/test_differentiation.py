@@ -67,3 +67,17 @@ def test_the_kernel_refuses_a_layer_without_forward_mode(layer):
 def test_the_models_other_failures_keep_their_own_message():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         ftle(nn.Linear(5, 2), INPUTS)
+
+
+def test_stock_attention_under_torchs_new_precision_flags(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = torch.nn.Sequential(layer, torch.nn.Flatten(), torch.nn.Linear(12, 2)).eval()
+    x, kernel = torch.randn(2, 3, 4), NetworkKernel(model, ["0"])
+    step = {name: 1e-3 * torch.randn_like(weight) for name, weight in kernel.weights.items()}
+    moved = {name: weight + step[name] for name, weight in kernel.weights.items()}
+    change = torch.func.functional_call(model, moved, x) - model(x)
+    torch.testing.assert_close(kernel.push(x, step), change, atol=1e-4, rtol=0.05)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"

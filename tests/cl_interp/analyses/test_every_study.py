@@ -60,6 +60,39 @@ def test_a_page_comes_out(kind, tmp_path):
             assert not re.search(r"\b(nan|inf|<NA>)\b", text), text
 
 
+@pytest.mark.parametrize("factor", [2.0**-10, 2.0**6])
+def test_no_verdict_depends_on_the_units_of_the_last_checkpoint(factor, tmp_path):
+    class Scale(torch.nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, h):
+            return self.factor * h
+
+    def findings(factors, folder):
+        study = drifting()
+        for model, own in zip(study.checkpoints, factors, strict=True):
+            model.insert(2, Scale(own))
+            model[3].weight.data /= own
+        context = cl_interp.record(study, tmp_path / folder)
+        return {x.name: (x.draw(found).finding, found) for x, found in analyse(context, ["head"])}
+
+    plain, scaled = findings([1, 1, 1], "plain"), findings([1, 1, factor], "scaled")
+    for name in ("collapse", "probes", "ftle", "images"):
+        assert plain[name][0] == scaled[name][0]
+    same = [
+        ("collapse", "measures"),
+        ("probes", "accuracy"),
+        ("probes", "sizes"),
+        ("ntk", "forecasts"),
+    ]
+    for name, table in same:
+        pd.testing.assert_frame_equal(
+            *(x[name][1].tables[table] for x in (plain, scaled)), atol=1e-3
+        )
+
+
 def test_the_mathematics_and_the_trainer_import_no_charts():
     code = (
         "import sys, cl_interp.training\n"

@@ -107,9 +107,22 @@ def test_the_probe_matrix_matches_scikit_learn(scenario, tmp_path):
         h = torch.cat([context.activations(i, task, "train") for task in among])
         y = torch.cat([context.rows(task, "train").targets for task in among])
         test = context.activations(i, j, "test"), context.rows(j, "test").targets
+        spread = (h - h.median(0).values).square().mean(1).median().sqrt()
+        h, test = h / spread, (test[0] / spread, test[1])
         assert summary["probe_accuracy"][i][j] == approx(
             reference(h, y).score(*map(np.asarray, test)), abs=0.005
         )
+
+
+@pytest.mark.parametrize("size", [255, 1e4])
+@pytest.mark.parametrize("seed", range(4))
+def test_one_huge_row_does_not_stop_a_probe(size, seed):
+    torch.manual_seed(seed)
+    y = torch.arange(240) % 2
+    h = ((torch.randn(240, 3) + 3 * y[:, None]) @ torch.randn(3, 32)).relu()
+    spoiled = h.clone()
+    spoiled[5] *= size
+    assert (fit_probe(spoiled, y)(h).argmax(1) == y).double().mean() > 0.95
 
 
 def test_the_buffer_is_measured_beside_its_control(replayed):

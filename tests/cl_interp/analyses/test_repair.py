@@ -50,7 +50,7 @@ def test_repair_reads_no_old_image_outside_the_buffer(tmp_path):
                 h[~torch.isin(context.rows(task, split).ids, torch.tensor(allowed[now]))] = 1e3
             return [h[rows]]
 
-        guarded.batches = batches
+        vars(guarded)["batches"] = batches
         return guarded
 
     expected = probes.repair(context).weight

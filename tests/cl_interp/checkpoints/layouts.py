@@ -189,7 +189,7 @@ LAYOUTS = {
     ),
     "pycil pass": ("{}.pkl", pycil_pass, [PLAIN, ("PyCIL", {})]),
     "pycil il2a": ("{}.pkl", pycil_il2a, [("PyCIL", {})]),
-    "pycil bic": ("{}.pkl", pycil_bic, [PLAIN, ("PyCIL", {})]),
+    "pycil aux": ("{}.pkl", lambda t: pycil(t, aux_fc=junk(3)), [PLAIN, ("PyCIL", {})]),
     "facil": ("task{}.ckpt", facil, [PLAIN, ("FACIL", {}), ("FACIL", {"heads": 3})]),
     "facil lucir": (
         "task{}.ckpt",

@@ -1,6 +1,8 @@
 import copy
 import json
+import shutil
 
+import huggingface_hub
 import numpy as np
 import peft
 import pytest
@@ -88,7 +90,7 @@ def test_state_dicts_load_under_the_names_of_memory_and_of_disk(tmp_path, digits
     models[1].save_pretrained(tmp_path / "saved")
     torch.save({"model": load_file(tmp_path / "saved/model.safetensors")}, tmp_path / "task1.pt")
     study = assert_loads(tmp_path, digits, models, {"hf": "base"})
-    assert "resized to 8×8" in study.preprocessing
+    assert "resized (size 8×8, bilinear)" in study.preprocessing
 
 
 def test_lora_folders_with_growing_heads(tmp_path, digits, base):
@@ -132,6 +134,86 @@ def test_an_adapter_saved_without_its_new_head_is_refused(tmp_path, digits, base
         lora(base, 4, head=()).save_pretrained(tmp_path / f"task{task}")
     with pytest.raises(InputError, match=r"classifier\.weight.*modules_to_save"):
         assert_loads(tmp_path, digits, [None], {"args": {"num_labels": 4}})
+
+
+def test_a_named_adapter_with_biases_and_an_older_pattern_of_ranks(tmp_path, digits, base):
+    models = []
+    for task in range(2):
+        config = peft.LoraConfig(
+            r=2,
+            target_modules=["q_proj", "v_proj"],
+            rank_pattern={"q_proj": 3},
+            alpha_pattern={"q_proj": 20},
+            bias="all",
+            modules_to_save=["classifier"],
+            init_lora_weights=False,
+        )
+        models.append(peft.get_peft_model(tuned(base, 4), config, adapter_name="mine").eval())
+        models[-1].save_pretrained(tmp_path / f"task{task}")
+        folder = tmp_path / f"task{task}/mine"
+        weights, text = (
+            load_file(folder / "adapter_model.safetensors"),
+            folder / "adapter_config.json",
+        )
+        new, old = "layers.0.attention.q_proj", "encoder.layer.0.attention.attention.query"
+        renamed = {name.replace(new, old): x.clone() for name, x in weights.items()}
+        save_file(renamed, folder / "adapter_model.safetensors")
+        text.write_text(text.read_text().replace("q_proj", "query"))
+    assert_loads(tmp_path, digits, models)
+
+
+@pytest.mark.parametrize(
+    ("saved", "said"),
+    [
+        (["classifier"], "running statistics"),
+        (["normalization"], "holds no head"),
+        (["classifier", "normalization"], None),
+    ],
+)
+def test_an_adapter_must_hold_what_training_moved(saved, said, tmp_path, digits):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=4)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "base")
+    for task in range(2):
+        settings = peft.LoraConfig(r=2, target_modules=["convolution"], modules_to_save=saved)
+        model = peft.get_peft_model(tuned(tmp_path / "base", 4), settings)
+        model.save_pretrained(tmp_path / f"task{task}")
+    file = write_study(tmp_path, digits, {"mean": 0, "std": 1}, None, checkpoints="task*")
+    doubts = read_study(file).checkpoint(0).load(lambda _: 0.0).doubts
+    assert [said in doubt for doubt in doubts] == ([True] if said else [])
+    if said:
+        with pytest.raises(InputError, match=said):
+            cl_interp.record(file, tmp_path / "out")
+
+
+def test_an_adapter_is_merged_into_the_revision_that_it_names(tmp_path, digits, base, monkeypatch):
+    """The hub's cache holds two commits of the base model, and nothing is fetched."""
+    repository, models = tmp_path / "hub/models--someone--base", []
+    (repository / "refs").mkdir(parents=True)
+    for revision, commit in {"main": "a" * 40, "early": "b" * 40}.items():
+        shutil.copytree(base, folder := repository / "snapshots" / commit)
+        weights = load_file(base / "model.safetensors")
+        save_file(
+            {name: x + len(revision) / 50 for name, x in weights.items()},
+            folder / "model.safetensors",
+        )
+        (repository / "refs" / revision).write_text(commit)
+    for task in range(2):
+        models.append(lora(folder, 4))
+        settings = models[-1].peft_config["default"]
+        settings.base_model_name_or_path, settings.revision = "someone/base", "early"
+        models[-1].save_pretrained(tmp_path / f"task{task}", save_embedding_layers=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_loads(tmp_path, digits, models)
+
+
+def test_outputs_that_the_model_names_are_matched_by_name(tmp_path, digits, base):
+    for task in range(2):
+        model = tuned(base, 4)
+        model.config.id2label = dict(enumerate(["Three", "Zero", "Two", "One"]))
+        model.save_pretrained(tmp_path / f"task{task}")
+    file = write_study(tmp_path, digits, {"mean": 0, "std": 1}, None, checkpoints="task*")
+    assert [read_study(file).layout.columns(task).tolist() for task in range(2)] == [[1, 3], [2, 0]]
 
 
 @pytest.mark.hub

@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 import timm
 import torch
+from typer.testing import CliRunner
 
 import cl_interp
+from cl_interp import InputError
 from cl_interp.checkpoints.inspection import describe
+from cl_interp.cli import app
 from cl_interp.study.file import read_study
 from tests.cl_interp.checkpoints import layouts
 from tests.cl_interp.checkpoints.layouts import LAYOUTS, save_run
@@ -25,7 +28,7 @@ def described(*contents):
     return describe(sorted(paths))
 
 
-@pytest.mark.parametrize("layout", ["pycil", "pycil split", "pycil bic", "facil", "lightning"])
+@pytest.mark.parametrize("layout", ["pycil", "pycil split", "pycil aux", "facil", "lightning"])
 def test_task_sizes_come_from_a_growing_head(layout):
     draft = tomllib.loads(described(*map(LAYOUTS[layout][1], range(3))))
     assert draft["tasks"] == [[0, 1, 2, 3, 4, 5], [6, 7], [8, 9]]
@@ -63,10 +66,35 @@ def test_it_says_which_weights_changed():
 def test_a_timm_model_is_recognised(digits, name, args):
     model = timm.create_model(name, num_classes=2, **args).eval()
     text = described({"model": layouts.under("net.", model.state_dict())})
-    Path("draft.toml").write_text(text.replace("path/to/data", str(digits)))
+    Path("draft.toml").write_text(text := text.replace("path/to/data", str(digits)))
+    if "vit" in name:
+        with pytest.raises(InputError, match="`mean`"):
+            read_study("draft.toml")
+        Path("draft.toml").write_text(text.replace("= []", "= [0.5]"))
     study = read_study("draft.toml")
     x = study.examples(0, "test").read([0]).inputs
     torch.testing.assert_close(study.checkpoint(0).load(lambda _: 0.0).model.eval()(x), model(x))
+
+
+def test_a_stock_model_that_would_leave_weights_over_is_not_drafted():
+    draft = tomllib.loads(described(timm.create_model("seresnet18").state_dict()))
+    assert "timm" not in draft["model"]
+
+
+def test_a_class_order_that_mammoth_never_applied_is_not_drafted():
+    saved = [layouts.mammoth(task, cosine=True) for task in range(3)]
+    for contents in saved:
+        contents["args"]["permute_classes"] = False
+    assert tomllib.loads(described(*saved))["tasks"][1] == [6, 7]
+
+
+def test_the_draft_is_written_as_utf8_beside_its_paths_and_over_nothing():
+    torch.save(layouts.plain(0), "задача.pt")
+    command = ["inspect", "задача.pt", "--out", "studies/study.toml"]
+    assert CliRunner().invoke(app, command).exit_code == 0
+    draft = tomllib.loads(Path("studies/study.toml").read_text("utf-8"))
+    assert draft["checkpoints"] == ["../задача.pt"]
+    assert "exists already" in CliRunner().invoke(app, command).stderr
 
 
 def test_text_in_a_file_stays_text():

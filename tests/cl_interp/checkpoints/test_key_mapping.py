@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
 import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 from cl_interp.checkpoints.contents import contents_of
 from cl_interp.checkpoints.key_mapping import load_state
@@ -37,7 +39,7 @@ def without(state, *starts):
     return {name: x for name, x in state.items() if not name.startswith(starts)}
 
 
-@pytest.mark.parametrize("name", list(plain(1)))
+@pytest.mark.parametrize("name", [name for name in plain(1) if "num_batches" not in name])
 def test_any_missing_tensor_is_an_error_that_names_it(name):
     with pytest.raises(InputError, match=f"missing: {name}"):
         load(without(plain(1), name))
@@ -184,3 +186,38 @@ def test_lazy_layers_and_half_precision_files():
     saved = nn.Sequential(nn.Linear(3, 5), nn.Linear(5, 4)).half().state_dict()
     expected = {name: x.float() for name, x in saved.items()}
     torch.testing.assert_close(load(saved, build).model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("part", ["blocks.0.adapter.down.weight", "blocks.1.se.fc1.bias", "prompt"])
+def test_a_part_that_the_model_would_not_use_is_refused_unless_it_is_ignored(part):
+    saved = contents_of({"model": under("net.", plain(1) | {part: torch.ones(2)})})
+    with pytest.raises(InputError, match=f"does not use: {part}"):
+        load_state(nets.Plain, saved, 1, None, lambda _: 0.0)
+    ignore = ["adapter", "blocks.*.se", "prompt"]
+    assert_is_checkpoint(load_state(nets.Plain, saved, 1, None, lambda _: 0.0, ignore), 1)
+
+
+def test_a_correction_beside_the_network_is_not_dropped():
+    with pytest.raises(InputError, match=r"does not use: bias_layers\.0\.alpha"):
+        load(layouts.pycil_bic(1))
+
+
+def test_a_pruned_network_and_one_without_step_counts_load_as_they_ran():
+    model = load(plain(1)).model
+    prune.l1_unstructured(model.embed, "weight", 0.3)
+    saved = without(model.state_dict(), "bn1.num_batches_tracked")
+    torch.testing.assert_close(outputs(load(saved).model), outputs(model))
+
+
+def test_a_model_that_insists_on_its_version_loads():
+    saved = torchvision.models.mnasnet0_5().state_dict()
+    loaded = load(dict(saved), torchvision.models.mnasnet0_5).model
+    assert torch.equal(loaded.classifier[1].weight, saved["classifier.1.weight"])
+
+
+def test_running_out_of_memory_does_not_hand_the_choice_to_another_copy():
+    def score(model):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        load_state(nets.Plain, contents_of(layouts.timm_script(1)), 1, None, score)

@@ -1,6 +1,8 @@
 import argparse
+import datetime
 import pickle
 import random
+from collections import defaultdict, deque
 
 import numpy as np
 import pytest
@@ -162,3 +164,19 @@ def test_the_recipe_follows_every_input_without_running_the_factory(tmp_path, di
         study.write_text(study.read_text().replace("[model]", f"[model]\n{line}"))
         recipes.append(recipe())
     assert len(set(recipes)) == 5
+
+
+def test_ordinary_values_beside_the_weights_do_not_make_a_file_damaged(tmp_path):
+    extras = {
+        "history": defaultdict(list, loss=[0.5]),
+        "recent": deque([1, 2], maxlen=5),
+        "when": datetime.datetime.now(datetime.UTC),
+        "arrays": [np.array([]), np.array(["a", 1], dtype=object)],
+    }
+    torch.save({"model": plain(0), **extras}, tmp_path / "a.pt")
+    contents = read_contents(tmp_path / "a.pt")
+    assert torch.equal(contents.tensors["model.fc.weight"], plain(0)["fc.weight"])
+    assert contents.values["history.loss"] == [0.5] and contents.values["recent"] == [1, 2]
+    torch.save(plain(0), tmp_path / "b.pt", pickle_protocol=5)
+    with pytest.raises(InputError, match="`pickle_protocol` 4 or 5"):
+        read_contents(tmp_path / "b.pt")

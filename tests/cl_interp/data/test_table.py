@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import datasets
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
+from cl_interp.data.examples import TorchExamples
 from cl_interp.errors import InputError
 from cl_interp.study.file import read_study
 from tests.cl_interp.data.digits import LABELS, PIXELS, encode, inputs, write_parquet, write_study
@@ -136,7 +138,20 @@ def test_a_timm_model_of_its_own_size_is_not_cropped(tmp_path):
     torch.testing.assert_close(found.inputs[0], as_tensor(RGB[:32, :32]) * 2 - 1)
 
 
-@pytest.mark.parametrize("kind", ["ViT", "ConvNext", "Bit", "DeiT", "MobileViT", "EfficientNet"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ViT",
+        "ConvNext",
+        "Bit",
+        "DeiT",
+        "MobileViT",
+        "EfficientNet",
+        "Levit",
+        "PoolFormer",
+        "Perceiver",
+    ],
+)
 def test_the_hubs_preprocessing_is_the_default(tmp_path, kind):
     processor = getattr(transformers, f"{kind}ImageProcessor")()
     processor.size = (
@@ -159,6 +174,19 @@ def test_a_size_or_a_transform_goes_with_the_rest_of_the_processor(tmp_path):
     torch.testing.assert_close(found.inputs[0], as_tensor(RGB).flip(0) / 2)
 
 
+def test_a_timm_model_saved_by_transformers_and_an_overlay_get_timms_transform(tmp_path):
+    config = timm.get_pretrained_cfg("resnet18").to_dict()
+    transformers.TimmWrapperConfig(architecture="resnet18", pretrained_cfg=config).save_pretrained(
+        tmp_path / "base"
+    )
+    theirs = transformers.AutoImageProcessor.from_pretrained(tmp_path / "base")(IMAGES)
+    found = read_all(of_cells(tmp_path, list(map(encode, IMAGES)), model={"hf": "base"}))
+    torch.testing.assert_close(found.inputs, theirs["pixel_values"])
+    overlay = {"pretrained_cfg_overlay": {"mean": [0.1] * 3, "std": [1.0] * 3}}
+    black = of_cells(tmp_path, [encode(0 * RGB)], model={"timm": "resnet18", "args": overlay})
+    assert read_all(black).inputs.unique().tolist() == pytest.approx([-0.1])
+
+
 def test_vectors(tmp_path):
     found = of_cells(tmp_path, [[1.0, 20.0], [3.0, 40.0]], mean=[2, 30], std=[1, 10])
     assert read_all(found).inputs.tolist() == [[-1, -1], [1, 1]]
@@ -173,6 +201,8 @@ def test_vectors(tmp_path):
         ([encode(RGB), {"bytes": encode(RGB, "jpeg")["bytes"][:900], "path": None}], "Row 1"),
         ([encode(RGB), None], "Row 1"),
         ([[1.0], [1.0, 2.0]], "one length"),
+        ([encode(GREY.astype(np.float32), "tiff")], "between 0 and 1"),
+        ([encode(GREY.astype(np.int32), "tiff")], "32-bit"),
     ],
 )
 def test_unreadable_rows_are_named(tmp_path, cells, message):
@@ -237,6 +267,82 @@ def test_folders_of_domains(tmp_path, layout):
     batch = read_all(study.examples(0, "test"))
     assert batch.labels.tolist() == [0, 1]
     assert torch.equal(batch.inputs[0], as_tensor(RGB[2:6, :4]))
+
+
+def test_stray_folders_and_gifs_move_no_label_and_no_row_and_are_counted(tmp_path):
+    files = ["__background__/0.png", "a/0.png", "b/0.png"]
+    write_folders(tmp_path / "data", *(f"{split}/{x}" for split in ("train", "val") for x in files))
+    write_folders(tmp_path / "data", "val/_images/0.png", "train/a/00.gif", "train/cover.png")
+    theirs = ImageFolder(tmp_path / "data/train")
+    study = read_study(write_study(tmp_path, "data", tasks=[["a", "b"]]))
+    assert study.layout.classes == ((theirs.class_to_idx["a"], theirs.class_to_idx["b"]),)
+    assert study.examples(0, "train").ids.tolist() == [1, 2, 3] and theirs.targets == [0, 1, 2]
+    assert "1 row(s) of the 'train' split have no label" in study.preprocessing
+    (tmp_path / "data/train/a/loop").symlink_to("..")
+    with pytest.raises(InputError, match="links to a folder that holds it"):
+        read_study(tmp_path / "study.toml")
+
+
+@pytest.mark.parametrize("tasks", [[[0, 1], [2, 3]], 2])
+def test_a_number_that_is_also_another_classs_name_is_refused(tmp_path, tasks):
+    write_folders(
+        tmp_path / "data", *(f"{s}/{n}/0.png" for s in ("train", "test") for n in range(12))
+    )
+    with pytest.raises(InputError, match="Give the names, in quotes"):
+        read_study(write_study(tmp_path, "data", tasks=tasks))
+    assert read_all(examples(tmp_path, "data", tasks=[["2"]])).labels.tolist() == [4]
+
+
+def test_each_splits_own_names_decide_its_labels(tmp_path):
+    def split(names):
+        features = datasets.Features(
+            x=datasets.List(datasets.Value("float32")), label=datasets.ClassLabel(names=names)
+        )
+        rows = {"x": [[float(name == "white")] for name in names], "label": [0, 1]}
+        return datasets.Dataset.from_dict(rows, features)
+
+    splits = {"test": split(["white", "black"]), "train": split(["black", "white"])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "data")
+    batch = read_all(examples(tmp_path, "data", tasks=[["white"]]))
+    assert (batch.inputs.tolist(), batch.labels.tolist()) == ([[1.0]], [1])
+
+
+def test_a_stray_space_is_no_new_class_and_another_case_is_asked_about(tmp_path):
+    def labels(*typed):
+        for split in ("train", "test"):
+            write_parquet(tmp_path / f"data/{split}.parquet", x=[[0.0]] * 3, y=list(typed))
+        return read_all(examples(tmp_path, "data", tasks=[["cat", "dog"]])).labels.tolist()
+
+    assert labels("cat", " cat ", "dog") == labels("cat", "cat", "dog") == [0, 0, 1]
+    with pytest.raises(InputError, match=r"names \['Cat', 'cat'\]"):
+        labels("cat", "Cat", "dog")
+
+
+def test_zipped_images_a_table_with_semicolons_and_exif_left_alone(tmp_path):
+    write_folders(tmp_path / "loose", "cat/0.png", "dog/0.png")
+    for split in ("train", "test"):
+        shutil.make_archive(tmp_path / "zipped" / split, "zip", tmp_path / "loose")
+    assert torch.equal(read_all(examples(tmp_path, "zipped")).inputs[1], as_tensor(RGB[1:5, :4]))
+    (tmp_path / "loose/metadata.csv").write_text("file_name;label\ncat/0.png;a\n")
+    with pytest.raises(InputError, match=r"metadata\.csv has the columns.*commas"):
+        examples(tmp_path, "loose")
+    assert read_all(of_cells(tmp_path, [turned()], exif=False)).inputs.shape[2:] == (50, 37)
+
+
+def test_domains_that_nothing_tells_apart_are_refused(tmp_path, digits):
+    with pytest.raises(InputError, match="would get the same rows"):
+        read_study(write_study(tmp_path, digits, scenario="domain", tasks=2))
+
+
+def test_a_rows_named_fields_are_read_by_name():
+    def read(row):
+        return TorchExamples([row], torch.arange(1)).read([0])
+
+    x = torch.ones(3)
+    for row in ({"id": 7, "label": 2, "image": x}, {"kind": 2, "sensor": x}):
+        assert (read(row).inputs.tolist(), read(row).labels.tolist()) == ([[1, 1, 1]], [2])
+    with pytest.raises(InputError, match="fields"):
+        read({"id": 7, "kind": 2, "sensor": x})
 
 
 def test_other_local_sources(tmp_path, digits):

@@ -132,3 +132,45 @@ def test_the_users_hooks_survive_an_exception_and_ours_do_not():
         hooked(IMAGES)
     assert hook_count(model) == 1
     assert torch.equal(hooked(IMAGES), model(IMAGES))
+
+
+def test_z_is_made_from_the_edited_pattern():
+    hooked = HookedModel(pictures.vit().eval())
+    with hooked.hooks([("blocks.0.attn.hook_pattern", lambda x, hook: 0 * x)]):
+        _, cache = hooked.run_with_cache(IMAGES, names_filter="blocks.0.attn.hook_z")
+    assert cache["blocks.0.attn.hook_z"].abs().max() < 1e-6
+
+
+def test_pos_slice_cuts_tokens_and_never_the_batch():
+    hooked, names = HookedModel(pictures.vit().eval()), ["blocks.0", "patch_embed.proj", "features"]
+    whole, cut = (
+        hooked.run_with_cache(IMAGES, names_filter=names, pos_slice=x)[1] for x in (None, 2)
+    )
+    assert torch.equal(cut["blocks.0"][:, 0], whole["blocks.0"][:, 2])
+    assert all(torch.equal(cut[name], whole[name]) for name in names[1:])
+
+
+def test_gradients_are_cached_given_a_loss():
+    hooked = HookedModel(model := pictures.vit().eval())
+    options = {"names_filter": "features", "incl_bwd": True}
+    _, cache = hooked.run_with_cache(IMAGES, loss=lambda logits: logits[:, 3].sum(), **options)
+    torch.testing.assert_close(cache["features_grad"][0], model.head.weight[3])
+    with pytest.raises(InputError, match="`loss=`"):
+        hooked.run_with_cache(IMAGES, **options)
+
+
+def test_stop_at_layer_gives_the_residual_stream_and_runs_no_further():
+    hooked = HookedModel(pictures.vit().eval())
+    _, whole = hooked.run_with_cache(IMAGES)
+    for layer, site in [(1, "blocks.0"), (-1, "blocks.0"), (2, "blocks.1")]:
+        stream, cache = hooked.run_with_cache(IMAGES, stop_at_layer=layer)
+        assert torch.equal(stream, whole[site]) and site in cache and "features" not in cache
+
+
+def test_a_compiled_model_that_has_run_and_lasting_caches():
+    model = Twice()
+    model.compile(backend="eager")
+    model(x := torch.randn(5, 3))
+    cache = (hooked := HookedModel(model)).add_caching_hooks("second.hook_in")
+    hooked(x)
+    assert torch.equal(cache["second.hook_in"], model.first(x).relu())

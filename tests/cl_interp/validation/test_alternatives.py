@@ -1,5 +1,6 @@
 """Studies that load cleanly and would give a wrong report."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -78,7 +79,9 @@ def test_tasks_out_of_order_are_refused(tmp_path):
 
 def test_a_task_that_was_never_learned_is_only_warned_of(tmp_path):
     study = pictures.trained(pictures.convnet, "class", ((0, 1, 2), (3, 4, 5), (6, 7, 8)))
-    stuck = replace(study, checkpoints=[study.checkpoints[i] for i in (0, 1, 1)])
+    barely = copy.deepcopy(study.checkpoints[1])
+    barely[-1].bias.data += 1e-3
+    stuck = replace(study, checkpoints=[*study.checkpoints[:2], barely])
     with pytest.warns(UserWarning, match="checkpoint 2 scores .* task 2, its own"):
         cl_interp.record(stuck, tmp_path)
 
