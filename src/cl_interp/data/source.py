@@ -74,8 +74,9 @@ def open_source(source: str, folder: Path, config: str | None, domains: bool) ->
         cause = error.__cause__ or error
         reason = textwrap.shorten(f"{type(cause).__name__}: {cause}", 180)
         what = path if local else f"{source!r} is no folder here ({path}), and as a hub name it"
+        unpack = " Unpack its archives." if local and any(path.glob("*.zip")) else ""
         raise InputError(
-            f"The `source` {what} cannot be read ({reason}). Give "
+            f"The `source` {what} cannot be read ({reason}).{unpack} Give "
             "a hub name, a folder of parquet files, or a folder with a subfolder for each class."
         ) from error
     return Source(source, {str(name): split for name, split in splits.items()})

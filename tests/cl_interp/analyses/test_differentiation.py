@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -69,9 +71,10 @@ def test_the_models_other_failures_keep_their_own_message():
         ftle(nn.Linear(5, 2), INPUTS)
 
 
-def test_stock_attention_under_torchs_new_precision_flags(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_stock_attention_under_torchs_new_precision_flags(request):
+    for backend, flag in (torch.backends.cudnn.conv, "ieee"), (torch.backends.cuda.matmul, "tf32"):
+        request.addfinalizer(partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+        backend.fp32_precision = flag
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     model = torch.nn.Sequential(layer, torch.nn.Flatten(), torch.nn.Linear(12, 2)).eval()

@@ -290,7 +290,7 @@ def test_a_number_that_is_also_another_classs_name_is_refused(tmp_path, tasks):
     )
     with pytest.raises(InputError, match="Give the names, in quotes"):
         read_study(write_study(tmp_path, "data", tasks=tasks))
-    assert read_all(examples(tmp_path, "data", tasks=[["2"]])).labels.tolist() == [4]
+    assert read_all(examples(tmp_path, "data", tasks=[["2"], ["3"]])).labels.tolist() == [4]
 
 
 def test_each_splits_own_names_decide_its_labels(tmp_path):
@@ -322,7 +322,13 @@ def test_zipped_images_a_table_with_semicolons_and_exif_left_alone(tmp_path):
     write_folders(tmp_path / "loose", "cat/0.png", "dog/0.png")
     for split in ("train", "test"):
         shutil.make_archive(tmp_path / "zipped" / split, "zip", tmp_path / "loose")
-    assert torch.equal(read_all(examples(tmp_path, "zipped")).inputs[1], as_tensor(RGB[1:5, :4]))
+    with pytest.raises(InputError, match="Unpack"):
+        examples(tmp_path, "zipped")
+    inside = [f"zip://{name}/0.png::{tmp_path}/zipped/test.zip" for name in ("cat", "dog")]
+    rows = datasets.Dataset.from_dict({"image": inside, "label": [0, 1]})
+    for split in ("train", "test"):
+        rows.cast_column("image", datasets.Image()).to_parquet(tmp_path / f"hub/{split}.parquet")
+    assert torch.equal(read_all(examples(tmp_path, "hub")).inputs[1], as_tensor(RGB[1:5, :4]))
     (tmp_path / "loose/metadata.csv").write_text("file_name;label\ncat/0.png;a\n")
     with pytest.raises(InputError, match=r"metadata\.csv has the columns.*commas"):
         examples(tmp_path, "loose")

@@ -103,7 +103,11 @@ def _inverse_hessian(x: Tensor, p: Tensor, ridge: float) -> Callable[[Tensor], T
     a = a.clamp(min=1e-2 * a[-1].abs() + 1e-30)
     b = (h.T * shares.to(h) @ h).double()
     b.diagonal().mul_(1 + len(b) * torch.finfo(h.dtype).eps).add_(ridge / a.mean())
-    over_a, over_b = (left / a @ left.T).to(x), torch.linalg.cholesky(b).cholesky_inverse().to(x)
+    factor, failed = torch.linalg.cholesky_ex(b)
+    if failed:  # One huge row has rounded the others away.
+        b.diagonal().mul_(1 + len(b) * len(h) * torch.finfo(h.dtype).eps)
+        factor = torch.linalg.cholesky(b)
+    over_a, over_b = (left / a @ left.T).to(x), factor.cholesky_inverse().to(x)
     return lambda g: over_a @ g @ over_b
 
 
