@@ -52,8 +52,10 @@ def _unused(model: Model, earlier: Model, inputs: Tensor) -> list[str]:
     changed = {}
     for name, weight in weights.items():
         old = before.get(name)
-        is_new = old is None or old.shape != weight.shape
-        mask = torch.ones_like(weight, dtype=torch.bool) if is_new else weight != old
+        if old is None or old.shape != weight.shape:
+            mask = torch.ones_like(weight, dtype=torch.bool)
+        else:
+            mask = weight != old
         aside = is_head_or_copy(name) or _TRAINING_ONLY.search(outside_blocks(name))
         if mask.any() and weight.is_floating_point() and not aside:
             changed[name] = mask
