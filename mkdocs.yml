@@ -2,6 +2,11 @@ site_name: cl-interp
 theme:
   name: readthedocs
   highlightjs: false
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+validation:
+  anchors: warn
 plugins:
   - search
   - mkdocstrings:
