@@ -1,5 +1,6 @@
 """Several finished runs side by side: which cause does a method remove?"""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST
 
 _SEED = re.compile(r"[-_./ ]*seed[-_= ]?\d+", re.IGNORECASE)
+_ACCURACIES = ["first accuracy", "final accuracy", "average incremental accuracy"]
 
 
 @dataclass(frozen=True)
@@ -64,10 +66,8 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     table = each.groupby(methods, sort=False).apply(_pooled, quantities)
     verdicts = [_verdict(table, method, causes, units) for method in table.index[1:]]
     finding, *others = verdicts or [_alone(table, units)]
-    shown = (100 * each[["first accuracy", "final accuracy"]]).join(
-        factor(units) * each[quantities]
-    )
-    finding = " ".join([*_mismatches(names, summaries), finding])
+    shown = (100 * each[_ACCURACIES]).join(factor(units) * each[quantities])
+    finding = " ".join([*_mismatches(names, summaries), finding, *_ranking(table)])
     blocks: list[Block | str] = [
         *others,
         Figure(
@@ -111,6 +111,7 @@ def _row(summary: dict[str, Any], site: str, quantities: Sequence[str]) -> dict[
     row = {
         "first accuracy": fmean(scores[task] for task, scores in enumerate(summary["accuracy"])),
         "final accuracy": fmean(summary["accuracy"][-1]),
+        "average incremental accuracy": _incremental(summary),
     }
     for name in quantities:
         row[name] = fmean((account | account["causes"])[name] for account in accounts)
@@ -119,6 +120,17 @@ def _row(summary: dict[str, Any], site: str, quantities: Sequence[str]) -> dict[
         ]
         row[f"{name}_noise"] = sum(half**2 for half in halves) ** 0.5 / len(halves)
     return row
+
+
+def _incremental(summary: dict[str, Any]) -> float:
+    """A summary from before there were `metrics` does not say how large its tasks are."""
+    return summary.get("metrics", {}).get("average_incremental_accuracy", math.nan)
+
+
+def _ranking(table: pd.DataFrame) -> list[str]:
+    ranked = table["final accuracy"].sort_values(ascending=False, kind="stable")
+    order = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in ranked.items())
+    return [f"By final accuracy: {order}."] if len(table) > 1 else []
 
 
 def _pooled(seeds: pd.DataFrame, quantities: Sequence[str]) -> pd.Series:

@@ -18,7 +18,7 @@ from cl_interp.features.account import (
     coalitions,
     decompose,
 )
-from cl_interp.features.regression import Affine, predict_earlier
+from cl_interp.features.regression import MOST_AXES, Affine, predict_earlier
 from cl_interp.models.heads import agree
 from cl_interp.store import positions
 from cl_interp.store.site import Stored
@@ -41,6 +41,7 @@ class _Sample:
 def account_of(pair: Pair) -> tuple[Account, Scores]:
     """The account of a pair that has readouts, and each test image's scores behind it."""
     count = VECTORS if pair.site.info.positions == 1 else IMAGES
+    count = min(count, MOST_AXES) if pair.site.info.width > MOST_AXES else count
     inliers = pair.site.choose(pair.task, "test", count)
     train = _sample(pair, pair.training_batches(count, pair.ends))
     test = _sample(pair, pair.site.whole(pair.task, "test", inliers, pair.ends))
@@ -134,7 +135,7 @@ def _scores(
             for end, s in enumerate(pair.ends)
         )
         later = after.activations - after.mean
-        if coordinates.related:
+        if pair.has_split:
             coalition_scores.append(coalitions(before, after, fitted(later), unchanged))
             recovered.append(coalition_scores[-1][0, 0, 0])
         else:

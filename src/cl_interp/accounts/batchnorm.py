@@ -42,7 +42,7 @@ def _norms(model: nn.Module) -> list[nn.modules.batchnorm._BatchNorm]:
 @torch.no_grad()
 def _measure(pair: Pair) -> float:
     store, task, loaded = pair.store, pair.task, require_loaded(pair.site.loaded)
-    model = loaded.model(pair.after)
+    model = loaded.model(pair.after, task)
     if not _norms(model.model):
         return math.nan
     module = copy.deepcopy(model.model)

@@ -68,6 +68,7 @@ class RefittedHeads:
             each = max(ROWS // sum(sizes.values()), ROWS_PER_CLASS)
             images = {t: self._site.choose(t, "train", each * size) for t, size in sizes.items()}
             features = self._site.stored(checkpoint, "train", images).values[:, 0]
+            features = features[:, : store.width(checkpoint)]
             targets = torch.cat([store.rows(t, "train").targets[x] for t, x in images.items()])
             outputs = int(store.layout.choices(0, last).max()) + 1
             wanted = torch.nn.functional.one_hot(targets, outputs).to(features)

@@ -79,7 +79,7 @@ class Pair:
     def readouts(self) -> dict[int, Readout]:
         """Each checkpoint's function from the site to the logits; none if the site is bypassed."""
         span = self.span if self.site.info.cuts else ()
-        found = {s: self.site.readout(s) for s in span}
+        found = {s: self.site.readout(s, self.task) for s in span}
         return {s: x for s, x in found.items() if x} if all(found.values()) else {}
 
     @cached_property
@@ -109,6 +109,17 @@ class Pair:
         images = torch.arange(len(self.store.rows(self.task, "test")))
         return self.site.whole(self.task, "test", images, checkpoints)
 
+    def shared_units(self, checkpoint: int) -> int:
+        """How many leading units a checkpoint has in common with `before`. A widening backbone
+        puts its new branches after the old."""
+        return min(self.site.width(self.before), self.site.width(checkpoint))
+
+    @property
+    def has_split(self) -> bool:
+        """Whether the two checkpoints have the same units, so that their parts can be mixed."""
+        same_width = self.site.width(self.before) == self.site.width(self.after)
+        return same_width and self.coordinates[self.after].related
+
     @cached_property
     def _sample(self) -> tuple[Tensor, dict[int, Tensor]]:
         """The targets of a few training images, and their activations at each checkpoint."""
@@ -119,7 +130,7 @@ class Pair:
 
     @cached_property
     def coordinates(self) -> dict[int, Coordinates]:
-        """How each checkpoint's units stand to those of `before`."""
+        """How each checkpoint's shared units stand to those of `before`."""
         targets, h = self._sample
         gradients = {s: torch.zeros_like(h[s]) for s in self.span} | {
             s: contrast_gradients(readout, h[s], targets, self.own)
@@ -127,13 +138,23 @@ class Pair:
         }
         found = {self.before: Coordinates(related=True, scale=1.0)}
         for s in self.span[1:]:
-            both, slopes = (torch.stack([x[self.before], x[s]]) for x in (h, gradients))
+            shared = self.shared_units(s)
+            both, slopes = (
+                torch.stack([x[self.before], x[s]])[..., :shared] for x in (h, gradients)
+            )
             centred = (both - both.mean(1, keepdim=True)).flatten(1, 2)
             found[s] = compare_coordinates(centred, slopes.flatten(1, 2))
             # Later layers that are frozen undo a scale exactly, or not at all.
             if not self.reads_alike(s, found[s].scale) and self.reads_alike(s, 1.0):
                 found[s] = Coordinates(related=True, scale=1.0)
         return found
+
+    @property
+    def unchanged_units(self) -> int:
+        """How many leading units have the same values at both checkpoints."""
+        old, new = (self._sample[1][s][..., : self.shared_units(self.after)] for s in self.ends)
+        same = (new - old).abs().flatten(0, 1).amax(0) <= 1e-4 * old.abs().max()
+        return int(same.cumprod(0).sum())
 
     @torch.no_grad()
     def reads_alike(self, checkpoint: int, scale: float) -> bool:

@@ -11,6 +11,7 @@ from cl_interp.accounts.account import account_of
 from cl_interp.accounts.batchnorm import reestimated_score
 from cl_interp.accounts.competition import RefittedCompetition, RefittedHeads
 from cl_interp.accounts.pair import Pair, PairId
+from cl_interp.accounts.prompts import PromptAccount, prompt_account
 from cl_interp.devices import Team
 from cl_interp.features.account import Account
 from cl_interp.keys import code_key, key_of
@@ -39,8 +40,13 @@ class PairAccount:
     """The growth of the activations that was divided out."""
     refitted: RefittedCompetition | None
     """None if no other task's classes compete."""
+    related: bool
+    """Whether the units that the two checkpoints share still correspond."""
+    unchanged_units: int
+    """How many of the leading units are as they were: all of a frozen branch's."""
     batchnorm: float = math.nan
     """The later checkpoint's score with BatchNorm's statistics estimated anew."""
+    prompts: PromptAccount | None = None
 
 
 _STORED = TypeAdapter(PairAccount)
@@ -57,9 +63,14 @@ def measure_accounts(pairs: Sequence[Pair], team: Team) -> dict[PairId, PairAcco
     for pair in progress(team.share(pairs), "Drawing up accounts", "pairs"):
         shards.cached(keys[pair.id], partial(_measure, pair, heads))
         reestimated_score(pair)
+        prompt_account(pair)
     team.wait()
     return {
-        pair.id: replace(_STORED.validate_python(found), batchnorm=reestimated_score(pair))
+        pair.id: replace(
+            _STORED.validate_python(found),
+            batchnorm=reestimated_score(pair),
+            prompts=prompt_account(pair),
+        )
         for pair in pairs
         if (found := shards.read(keys[pair.id]).meta)
     }
@@ -76,5 +87,8 @@ def _measure(pair: Pair, heads: RefittedHeads) -> Shard:
     )
     competes = len(pair.choices(pair.after)) > len(pair.own)
     refitted = heads.competition(*pair.ends) if competes else None
-    found = PairAccount(account, before, after, pair.coordinates[pair.after].scale, refitted)
+    units = pair.coordinates[pair.after]
+    found = PairAccount(
+        account, before, after, units.scale, refitted, units.related, pair.unchanged_units
+    )
     return Shard(meta=_STORED.dump_python(found))

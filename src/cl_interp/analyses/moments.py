@@ -23,8 +23,10 @@ class Moments:
     means: Float[Tensor, "group width"]
     spreads: Float[Tensor, " group"]
     """Each class's summed squared distance from its mean."""
-    scatter: Float[Tensor, "width width"]
+    scatter: Float[Tensor, "axis axis"]
     """The summed outer product of every image's offset from its class's mean."""
+    basis: Float[Tensor, "width axis"] | None = None
+    """Orthonormal axes, if the scatter is kept only along those."""
 
     def __add__(self, other: "Moments") -> "Moments":
         counts, gaps = self.counts + other.counts, other.means - self.means
@@ -34,8 +36,13 @@ class Moments:
             counts,
             self.means + share[:, None] * gaps,
             self.spreads + other.spreads + between.square().sum(1),
-            self.scatter + other.scatter + between.T @ between,
+            self.scatter + other.scatter + self.along(between).T @ self.along(between),
+            self.basis,
         )
+
+    def along(self, vectors: Float[Tensor, "row width"]) -> Float[Tensor, "row axis"]:
+        """Vectors in the coordinates of the scatter."""
+        return vectors if self.basis is None else vectors @ self.basis
 
     @property
     def present(self) -> Tensor:
@@ -43,13 +50,16 @@ class Moments:
         return self.counts > 0
 
     @property
-    def covariance(self) -> Float[Tensor, "width width"]:
+    def covariance(self) -> Float[Tensor, "axis axis"]:
         """The pooled covariance within classes, Σ_W."""
         return self.scatter / self.counts.sum().clamp(min=1)
 
 
 def class_moments(
-    features: Float[Tensor, "image width"], classes: Int[Tensor, " image"], count: int | None = None
+    features: Float[Tensor, "image width"],
+    classes: Int[Tensor, " image"],
+    count: int | None = None,
+    basis: Float[Tensor, "width axis"] | None = None,
 ) -> Moments:
     """The moments of classes 0 to `count` − 1. By default the last is the largest in `classes`."""
     count = int(classes.max()) + 1 if count is None else count
@@ -59,7 +69,8 @@ def class_moments(
         means = h.new_zeros(count, h.shape[1]).index_add(0, y, h) / counts.clamp(min=1)[:, None]
         offsets = h - means[y]
         spreads = h.new_zeros(count).index_add(0, y, offsets.norm(dim=1).square())
-        return Moments(counts, means, spreads, offsets.T @ offsets)
+        offsets = offsets if basis is None else offsets @ basis
+        return Moments(counts, means, spreads, offsets.T @ offsets, basis)
 
     batches = zip(features.split(4096), classes.to(features.device).split(4096), strict=True)
     return pooled(of(h.double(), y) for h, y in batches)
@@ -77,6 +88,7 @@ def joined(parts: Sequence[Moments]) -> Moments:
         torch.cat([part.means for part in parts]),
         torch.cat([part.spreads for part in parts]),
         reduce(add, (part.scatter for part in parts)),
+        parts[0].basis,
     )
 
 

@@ -13,6 +13,7 @@ from cl_interp.attribution.restoration import direction_changes
 from cl_interp.dictionaries.dictionary import Dictionary
 from cl_interp.errors import InputError
 from cl_interp.loading.loaded_study import require_loaded
+from cl_interp.models.axes import resized
 from cl_interp.models.hooked import HookedModel
 
 
@@ -39,7 +40,7 @@ class EditedModel(HookedModel):
                 "of the one cannot be restored in the other."
             )
         loaded = require_loaded(pair.site.loaded)
-        model = loaded.model(checkpoint)
+        model = loaded.model(checkpoint, pair.task)
         super().__init__(copy.deepcopy(model.model), loaded.study.head)
         now = dictionary.directions[checkpoint]
         restoring = torch.zeros_like(now)
@@ -59,5 +60,8 @@ class EditedModel(HookedModel):
 
     def _edit(self, activation: Tensor, hook: Any) -> Tensor:
         h = self._axes.as_positions(activation)
-        difference = self._dictionary.predict(h.float(), self._checkpoint) @ self._change
-        return self._axes.from_positions(h + (difference + self._shift).to(h), activation.shape)
+        values = self._dictionary.predict(
+            resized(h.float(), self._change.shape[1]), self._checkpoint
+        )
+        difference = resized(values @ self._change + self._shift, h.shape[2])
+        return self._axes.from_positions(h + difference.to(h), activation.shape)

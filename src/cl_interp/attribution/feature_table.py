@@ -35,17 +35,20 @@ def feature_table(
 
 def _at(pair: Pair, dictionary: Dictionary, attribution: Attribution, s: int) -> pd.DataFrame:
     coordinates, step = pair.coordinates[s], s - pair.before
-    old, new = dictionary.directions[pair.before], dictionary.directions[s] / coordinates.scale
+    # A frozen branch is unchanged, whatever the branches that were added beside it hold.
+    shared = pair.shared_units(s)
+    old, new = dictionary.directions[[pair.before, s], :, :shared]
+    new, readouts = new / coordinates.scale, attribution.readouts[..., :shared]
     before, after = dictionary.probe_scores[pair.before], dictionary.probe_scores[s]
     kept = information_kept(before.recovery, after.recovery, after.shuffled)
-    change = changes(torch.stack([old, new]), attribution.readouts[[0, step]], kept)
+    change = changes(torch.stack([old, new]), readouts[[0, step]], kept)
     remnant = ~(change.strength >= REMNANT)
     incomparable = remnant | (change.strength >= 1 / GONE) | (not coordinates.related)
     measures = {
         "strength": geometry.strength(new),
         "capacity": geometry.capacity(new).masked_fill(remnant, torch.nan),
         "drift_angle": geometry.drift_angle(old, new).masked_fill(incomparable, torch.nan),
-        "readout_angle": geometry.readout_angle(new, attribution.readouts[step]).masked_fill(
+        "readout_angle": geometry.readout_angle(new, readouts[step]).masked_fill(
             remnant, torch.nan
         ),
         "blame": attribution.blame[step],

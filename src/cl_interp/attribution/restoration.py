@@ -43,9 +43,12 @@ class Restoration:
 def direction_changes(
     pair: Pair, dictionary: Dictionary, edited: int, source: int
 ) -> Float[Tensor, "feature width"]:
-    """What to add to each feature's direction at `edited` to give it the one at `source`."""
+    """What to add to each feature's direction at `edited` to give it the one at `source`, in
+    the units that they share."""
     scale = pair.coordinates[edited].scale / pair.coordinates[source].scale
-    return scale * dictionary.directions[source] - dictionary.directions[edited]
+    change = scale * dictionary.directions[source] - dictionary.directions[edited]
+    change[:, min(map(pair.shared_units, (edited, source))) :] = 0
+    return change
 
 
 @torch.no_grad()

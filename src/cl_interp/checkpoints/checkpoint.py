@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from cl_interp.checkpoints.contents import Contents
+from cl_interp.checkpoints.mismatches import tensors_of
 from cl_interp.checkpoints.snapshots import copied
 from cl_interp.errors import InputError
 
@@ -50,6 +52,10 @@ class Checkpoint:
         if not isinstance(model, nn.Module):
             raise InputError(f"{self.name} gave a {type(model).__name__}, not a torch.nn.Module.")
         return Loaded(copied(model, self.name))
+
+    def contents(self, model: nn.Module) -> Contents:
+        """All that was saved with `model`, which `load` gave."""
+        return Contents(tensors_of(model, saved=True))
 
     def recipe(self) -> str | None:
         """A key of the files and settings behind `load`, or None if only loading can tell."""

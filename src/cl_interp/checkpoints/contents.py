@@ -57,6 +57,16 @@ def read_contents(path: Path) -> Contents:
     return contents
 
 
+def read_tensor(path: Path) -> Tensor:
+    """The one array in a file."""
+    saved = _load(path)
+    if isinstance(saved, Tensor | np.ndarray):
+        return torch.as_tensor(saved).detach()
+    if len(tensors := contents_of(saved).tensors) != 1:
+        raise InputError(f"{path} must hold one array, and holds {len(tensors)}.")
+    return next(iter(tensors.values()))
+
+
 def contents_of(*saved: Any) -> Contents:
     """The entries of state dicts, however they are nested, without the prefixes of wrappers."""
     found = Contents()
@@ -95,6 +105,10 @@ def _load(file: Path) -> Any:
     try:
         if file.suffix.lower() == ".safetensors":
             return load_file(file)
+        if file.suffix.lower() == ".npz":
+            return {name: torch.from_numpy(array) for name, array in np.load(file).items()}
+        if file.suffix.lower() == ".npy":
+            return torch.from_numpy(np.load(file))
         allowed = torch.serialization.get_safe_globals()
         extra = [entry for entry in _harmless() if entry not in allowed]
         with torch.serialization.safe_globals(extra), warnings.catch_warnings(action="ignore"):

@@ -7,16 +7,17 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from natsort import natsorted
 from torch import Tensor
 
+from cl_interp.checkpoints import mammoth
 from cl_interp.checkpoints.contents import Contents
 from cl_interp.checkpoints.heads import SavedHead, saved_heads
 from cl_interp.checkpoints.hugging_face import model_of
+from cl_interp.checkpoints.method_state import declared_classifier, saved_buffer
 from cl_interp.checkpoints.names import count_prefixes, is_head_or_copy, sounds_like_copy, under
+from cl_interp.errors import InputError
 
 _RESNETS = {
     (2, 2, 2, 2, False): "resnet18",
@@ -31,6 +32,9 @@ _VIT_PART = re.compile(
 )
 _RESNET_PART = re.compile(r"(layer\d\.\d+\.)?(conv\d|bn\d|downsample\.\d)\.\w+")
 _GUESSED_VIT = "# the tensors are named as in timm's ViT"
+_OFFER_ACCURACY = (
+    "# expected_accuracy = [0.9, 0.8]  # as logged on each task just learned: checks the model"
+)
 _OFFER_NORMALISATION = [
     "# Set these as in testing. Without them, a timm or Hugging Face model's own are used.",
     "# mean = [0.5, 0.5, 0.5]",
@@ -58,13 +62,19 @@ def likely_head(tensors: Mapping[str, Tensor]) -> SavedHead | None:
 
 
 def draft(
-    paths: Sequence[Path], last: Contents, outputs: Sequence[int | None], folder: Path
+    paths: Sequence[Path],
+    last: Contents,
+    outputs: Sequence[int | None],
+    seen: Sequence[int | None],
+    folder: Path,
 ) -> str:
-    """A study file in `folder` for `paths`, whose heads have `outputs` rows."""
-    order = _class_order(last.values)
-    tasks = [[order.get(output, output) for output in task] for task in _tasks(outputs)]
-    source = "from the saved class order" if order else "a guess from the heads' sizes"
-    model = _model(paths[-1], last)
+    """A study file in `folder` for `paths`, whose heads have `outputs` rows, of which `seen` had
+    been trained, as far as the files say."""
+    order, known = mammoth.class_order(last), mammoth.benchmark(last)
+    ends, evidence = _task_ends(outputs, seen, known)
+    tasks = [[order.get(output, output) for output in range(a, b)] for a, b in pairwise(ends)]
+    source = f"{evidence}, in the saved class order" if order else evidence
+    logged, model = mammoth.logged_accuracy(last, len(paths)), _model(paths[-1], last)
     lines = [
         "# A draft study file, to save in this folder. Check each line that has a comment.",
         'scenario = "class"  # or "task", or "domain"',
@@ -72,43 +82,62 @@ def draft(
         "checkpoints = [",
         *(f"    {_text(_seen_from(folder, path))}," for path in paths),
         "]",
-        "# expected_accuracy = [0.9, 0.8]  # as logged on each task just learned: checks the model",
+        f"expected_accuracy = {logged}" if logged else _OFFER_ACCURACY,
         "",
         "[model]",
         *model,
+        *_classifier(last),
         '# outputs = "labels"  # if output j is label j, and not the j-th class in `tasks`',
         "",
         "[data]",
-        'source = "path/to/data"  # a hub name, a folder of parquet files, or image folders',
-        *(_ASK_NORMALISATION if model[0].endswith(_GUESSED_VIT) else _OFFER_NORMALISATION),
-        "# size = 224",
+        *_data(known, guessed_vit=model[0].endswith(_GUESSED_VIT)),
+        *(["", "[replay]", "buffer = true"] if saved_buffer(last) else []),
     ]
     return "\n".join(lines) + "\n"
 
 
-def _tasks(outputs: Sequence[int | None]) -> list[list[int]]:
-    """Each task's outputs: those that its head added, or an equal share of a fixed head."""
-    ends = [0, *(rows or 0 for rows in outputs)]
-    if not all(a < b for a, b in pairwise(ends)):
-        share = max(ends[-1] // len(outputs), 1) if ends[-1] else 2
-        ends = [share * task for task in range(len(ends))]
-    return [list(range(a, b)) for a, b in pairwise(ends)]
+def _task_ends(
+    outputs: Sequence[int | None], seen: Sequence[int | None], known: mammoth.Benchmark | None
+) -> tuple[list[int], str]:
+    """The number of outputs before each task and after the last, and what that rests on."""
+
+    def equal(size: int) -> list[int]:
+        return [size * task for task in range(len(outputs) + 1)]
+
+    grown, trained = ([0, *(count or 0 for count in counts)] for counts in (outputs, seen))
+    if known:
+        return equal(known.classes_per_task), "as in the saved data set"
+    if len(grown) > 2 and all(a < b for a, b in pairwise(grown)):
+        return grown, "a guess from the heads' sizes"
+    if all(a < b for a, b in pairwise(trained)):
+        return trained, "a guess from the buffers' labels"
+    return equal(
+        max(grown[-1] // len(outputs), 1) if grown[-1] else 2
+    ), "a guess from the heads' sizes"
 
 
-def _class_order(values: Mapping[str, Any]) -> dict[int, int]:
-    """The label of each output. Mammoth saves the inverse: the output of each label."""
-    order = values.get("args.class_order")
-    applied = values.get("args.permute_classes", True)
-    if (
-        not applied
-        or not isinstance(order, list | np.ndarray)
-        or np.asarray(order).dtype.kind != "i"
-    ):
-        return {}
-    return {int(output): label for label, output in enumerate(np.ravel(order))}
+def _classifier(contents: Contents) -> list[str]:
+    try:
+        declared = declared_classifier(contents, corrected=False)
+    except InputError as error:
+        return [f"# {error}"]
+    return [] if declared == "head" else [f'classifier = "{declared}"']
+
+
+def _data(known: mammoth.Benchmark | None, guessed_vit: bool) -> list[str]:
+    source = _text(known.source if known and known.source else "path/to/data")
+    lines = [f"source = {source}  # a hub name, a folder of parquet files, or image folders"]
+    if known and known.mean:
+        return [*lines, f"mean = {known.mean}", f"std = {known.std}"]
+    return [*lines, *(_ASK_NORMALISATION if guessed_vit else _OFFER_NORMALISATION), "# size = 224"]
 
 
 def _model(path: Path, contents: Contents) -> list[str]:
+    if own := mammoth.backbone(contents):
+        return [
+            f"factory = {_text(own[0])}  # Mammoth's own code: save this file in its root folder",
+            f"args = {_inline(own[1])}",
+        ]
     if model_of(path) is not None:
         return ["# The folders say how to build the model."]
     if isinstance(arch := contents.values.get("arch"), str):
@@ -153,7 +182,7 @@ def _vit(tensors: Mapping[str, Tensor]) -> list[str]:
     return [
         f'timm = "vit_base_patch16_224"  {_GUESSED_VIT}',
         "# Weights do not reveal num_heads, and a wrong value loads without complaint.",
-        f"args = {{ {', '.join(f'{key} = {value}' for key, value in args.items())} }}",
+        f"args = {_inline(args)}",
     ]
 
 
@@ -181,6 +210,10 @@ def _seen_from(folder: Path, path: Path) -> str:
 
 def _count(tensors: Mapping[str, Tensor], start: str) -> int:
     return len({name.split(".")[1] for name in tensors if name.startswith(start)})
+
+
+def _inline(numbers: Mapping[str, int | float]) -> str:
+    return f"{{ {', '.join(f'{key} = {value}' for key, value in numbers.items())} }}"
 
 
 def _text(value: str) -> str:

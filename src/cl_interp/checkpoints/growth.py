@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping
+from string import digits
 
 import torch
 from natsort import natsorted
@@ -28,9 +29,18 @@ def match_members(model: nn.Module, tensors: Mapping[str, Tensor], task: int) ->
             saved = natsorted({name.partition(".")[0] for name in under(tensors, start)})
             if _is_per_task(path, len(saved), task):
                 _set_members(module, saved, under(tensors, start))
+        _add_numbered_buffers(module, under(tensors, start) if module._buffers else {})
         for name in [name for name, value in vars(module).items() if value is None]:
             if (layer := _linear(under(tensors, f"{start}{name}."))) is not None:
                 setattr(module, name, layer)
+
+
+def _add_numbered_buffers(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """A head that has `mask_0` gets the file's `mask_1`, as Avalanche's do with each task."""
+    stems = {name.rstrip(digits) for name in module._buffers if name[-1] in digits}
+    for name, tensor in tensors.items():
+        if name[-1] in digits and name.rstrip(digits) in stems and not hasattr(module, name):
+            module.register_buffer(name, tensor.clone())
 
 
 def _is_per_task(path: str, members: int, task: int) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from cl_interp.checkpoints.contents import Contents, read_contents
 from cl_interp.checkpoints.draft import draft, likely_head
+from cl_interp.checkpoints.mammoth import classes_seen
 from cl_interp.checkpoints.names import listing, sounds_like_copy, splits
 from cl_interp.checkpoints.series import find_checkpoint, in_order
 from cl_interp.errors import InputError
@@ -26,12 +27,13 @@ def describe(paths: Sequence[Path], folder: Path = Path()) -> str:
     paths = [find_checkpoint(str(path), Path()) for path in paths]
     with suppress(InputError):
         paths = in_order(paths)
-    files, changes, outputs = [], [], []
+    files, changes, outputs, seen = [], [], [], []
     before = None
     for index, path in enumerate(paths):
         contents = read_contents(path)
         head = likely_head(contents.tensors)
         outputs.append(len(head.tensors["weight"]) if head else None)
+        seen.append(classes_seen(contents))
         found = f"; likely head `{head.name}`, {_shape(head.tensors['weight'])}" if head else ""
         files.append(f"  {path}: {_size(contents.tensors)}{found}")
         if before is not None:
@@ -41,7 +43,7 @@ def describe(paths: Sequence[Path], folder: Path = Path()) -> str:
     if changes:
         lines += ["", "Weights that changed, by the size of the change relative to the weights"]
     comments = [f"# {_printable(line)}".rstrip() for line in [*lines, *changes]]
-    return "\n".join([*comments, "", draft(paths, contents, outputs, folder)])
+    return "\n".join([*comments, "", draft(paths, contents, outputs, seen, folder)])
 
 
 def _inventory(contents: Contents) -> Iterator[str]:

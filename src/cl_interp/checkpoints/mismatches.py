@@ -10,8 +10,9 @@ from torch.nn.parameter import is_lazy
 
 from cl_interp.checkpoints.names import (
     is_head_or_copy,
-    is_ignored,
+    is_matched,
     listing,
+    outside_blocks,
     sounds_like_copy,
     sounds_like_head,
     splits,
@@ -79,7 +80,7 @@ def require_no_surplus(model: nn.Module, unused: Collection[str], shown: _Namer)
 def require_all_used(unused: Iterable[str], ignore: Collection[str]) -> None:
     """Refuse weights of the saved network for which the model has no place, such as adapters or
     prompts. Dead heads and copies, such as teachers, may be left out."""
-    left = [x for x in unused if not (is_ignored(x, ignore) or is_head_or_copy(x))]
+    left = [x for x in unused if not (is_matched(x, ignore) or is_head_or_copy(x))]
     if left:
         raise InputError(
             f"The file has weights that the model does not use: {listing(natsorted(left))}. Build "
@@ -88,17 +89,47 @@ def require_all_used(unused: Iterable[str], ignore: Collection[str]) -> None:
         )
 
 
-def require_one_width(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor], other: str) -> None:
-    """Refuse two checkpoints in which one layer reads different numbers of features."""
-    for name, tensor in ours.items():
-        twin = theirs.get(name, tensor)
-        if name.endswith("weight") and twin.shape[1:2] != tensor.shape[1:2]:
-            raise InputError(
-                f"The backbone's width changes between checkpoints: {name} is "
-                f"{tuple(tensor.shape)} here and {tuple(twin.shape)} in {other}. Features are "
-                "compared in one space, so networks that widen (DER, FOSTER, MEMO) cannot be "
-                "studied. If yours does not widen, one of these files is from another run."
-            )
+def require_whole_width(
+    model: nn.Module, saved: Mapping[str, Tensor], unused: Iterable[str]
+) -> None:
+    """Refuse one branch of a widening network, which can fit alone if it leaves out the head that
+    reads them all."""
+    heads = [x for x in model.parameters() if not is_lazy(x) and x.ndim == 2][-1:]
+    for name in natsorted(unused):
+        is_head = sounds_like_head(outside_blocks(name)) and not sounds_like_copy(name)
+        if is_head and saved[name].ndim == 2 and heads:
+            width, own = saved[name].shape[1], heads[0].shape[1]
+            if width > own and not width % own and _has_branches(saved, unused):
+                raise InputError(
+                    f"The file's {name} reads {width} features, and the model that was built has "
+                    f"{own}. For a backbone that widens, give the factory a `task` parameter, and "
+                    "build a branch for each task so far."
+                )
+
+
+def _has_branches(saved: Mapping[str, Tensor], unused: Iterable[str]) -> bool:
+    return any(saved[name].ndim > 1 and not is_head_or_copy(name) for name in unused)
+
+
+def unsaved_layers(model: nn.Module) -> tuple[str, ...]:
+    """A doubt for each plain list or dict of layers with weights, as EASE keeps its adapters."""
+    saved = set(model.parameters())
+
+    def is_unsaved(item: Any) -> bool:
+        return isinstance(item, nn.Module) and not saved.issuperset(item.parameters())
+
+    names = [
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, list | dict) and not sounds_like_copy(name)
+        if any(map(is_unsaved, value.values() if isinstance(value, dict) else value))
+    ]
+    return tuple(
+        f"The layers in {name} are in no state dict, so they are as the factory built them. To "
+        "save them, keep them in an nn.ModuleList."
+        for name in names
+    )
 
 
 def random_tensors(first: nn.Module, second: nn.Module, saved: bool = False) -> list[str]:

@@ -65,9 +65,8 @@ def sounds_like_copy(path: str) -> bool:
     return bool(_COPY_WORDS.search(path.lower()))
 
 
-def is_ignored(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a shell pattern of [model] `ignore` matches a tensor or a module that holds it,
-    under any prefix."""
+def is_matched(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a shell pattern matches a tensor or a module that holds it, under any prefix."""
     ends = [rest for _, rest in splits(name)]
     return any(fnmatchcase(x, p) or fnmatchcase(x, f"{p}.*") for p in patterns for x in ends)
 

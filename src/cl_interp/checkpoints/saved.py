@@ -1,12 +1,11 @@
 """A checkpoint on disk."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from natsort import natsorted
 from torch import nn
 
 from cl_interp.checkpoints import hugging_face
@@ -15,8 +14,13 @@ from cl_interp.checkpoints.architecture import Architecture
 from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded
 from cl_interp.checkpoints.contents import Contents, contents_of, read_contents, weight_files
 from cl_interp.checkpoints.key_mapping import Filled, load_state
-from cl_interp.checkpoints.mismatches import random_tensors, require_one_width, tensors_of
-from cl_interp.checkpoints.names import listing, sounds_like_copy, sounds_like_head
+from cl_interp.checkpoints.mismatches import (
+    random_tensors,
+    require_whole_width,
+    tensors_of,
+    unsaved_layers,
+)
+from cl_interp.checkpoints.names import listing
 from cl_interp.checkpoints.snapshots import copied
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
@@ -30,13 +34,16 @@ class SavedCheckpoint(Checkpoint):
 
     architecture: Architecture
     prefix: str | None = None
-    series: tuple[Path, ...] = ()
-    """The study's checkpoints, which must all be of one width."""
 
     @property
     def is_rebuilt(self) -> bool:
         """Always."""
         return True
+
+    def contents(self, model: nn.Module) -> Contents:
+        """The file's entries, and the tensors that the factory left on the model."""
+        saved = read_contents(self.source)
+        return replace(saved, tensors=super().contents(model).tensors | saved.tensors)
 
     def recipe(self) -> str | None:
         """A key of the weights' bytes and the model's definition."""
@@ -83,13 +90,9 @@ class SavedCheckpoint(Checkpoint):
             build = partial(architecture.build, self.task, seed)
             return load_state(build, contents, self.task, self.prefix, score, self.ignore)
 
-        try:
-            loaded = filled(0)
-        except InputError:
-            self._compare_widths(contents, contents.tensors)
-            raise
-        # One branch of a widening network can fit alone, leaving out the head that reads them all.
-        self._compare_widths(contents, [x for x in loaded.ignored if sounds_like_head(x)])
+        loaded = filled(0)
+        require_whole_width(loaded.model, contents.tensors, loaded.ignored)
+        loaded = replace(loaded, doubts=unsaved_layers(loaded.model))
         if architecture.kind != "factory" or not tensors_of(loaded.model, saved=False):
             return loaded
         again = filled(1).model
@@ -102,14 +105,7 @@ class SavedCheckpoint(Checkpoint):
                     "Have the factory set it as in training, or save it with `register_buffer`."
                 )
         note = f"The factory draws {listing(random)} at random; another draw scores the same."
-        return Loaded(loaded.model, (*loaded.notes, note))
-
-    def _compare_widths(self, contents: Contents, names: Iterable[str]) -> None:
-        layers = {x: contents.tensors[x] for x in contents.tensors.keys() & set(names)}
-        layers = {x: layers[x] for x in natsorted(layers) if not sounds_like_copy(x)}
-        if layers and self.task >= 0 and len(self.series) > 1:
-            other = self.series[self.task - 1]
-            require_one_width(layers, read_contents(other).tensors, other.name)
+        return replace(loaded, notes=(*loaded.notes, note))
 
     def _load_adapter(self, contents: Contents) -> Loaded:
         def merged(seed: int) -> nn.Module:
@@ -132,6 +128,16 @@ class SavedCheckpoint(Checkpoint):
             )
         note = f"Merged the adapter into {self.architecture.name}."
         return Loaded(model, (note,), adapter_doubts(model, contents.tensors))
+
+
+@dataclass(frozen=True, eq=False)
+class PretrainedCheckpoint(Checkpoint):
+    """The published weights of its `source`, an `Architecture`; or the model as a factory builds
+    it."""
+
+    def load(self, score: Callable[[nn.Module], float]) -> Loaded:
+        """Build the model. A head that was not published is drawn with a fixed seed."""
+        return Loaded(self.source.build(self.task, pretrained=True))
 
 
 def load_weights(model: nn.Module, weights: Path | Mapping[str, Any], task: int) -> Loaded:

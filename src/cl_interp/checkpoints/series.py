@@ -13,7 +13,7 @@ from cl_interp.errors import InputError, suggest
 
 _TURN_SAVING_ON = (
     "Most frameworks save nothing unless asked: pass `--savecheck task` to Mammoth or "
-    "`--save-models` to FACIL; in PyCIL, call `model.save_checkpoint(name)` after each task."
+    "`--save-models` to FACIL; in PyCIL, save `model._network.state_dict()` after each task."
 )
 _UNNUMBERED = re.compile(r"(?<![a-z])(last|latest|best|final|joint)\D*$")
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
+from cl_interp.keys import key_of
 
 FIELD_NAMES = {
     "image": ("pixel_values", "image", "img", "images", "input", "inputs", "x", "data"),
@@ -45,6 +47,13 @@ class Examples(ABC):
         """A key of all that `read(rows)` depends on, or None if only reading can tell."""
         return None
 
+    @cached_property
+    def content_key(self) -> str | None:
+        """The `key` of all rows, with their ids."""
+        starts = range(0, len(self), 2048)
+        keys = [self.key(range(len(self))[start : start + 2048]) for start in starts]
+        return None if None in keys else key_of(keys, self.ids)
+
     def alternatives(self) -> dict[str, "Examples"]:
         """The same examples as they may have been prepared, if that was left to a default."""
         return {}
@@ -53,6 +62,15 @@ class Examples(ABC):
         """Images with their normalisation undone, from 0 to 1, for the report's thumbnails."""
         low, high = inputs.amin((1, 2, 3), keepdim=True), inputs.amax((1, 2, 3), keepdim=True)
         return (inputs - low) / (high - low).clamp_min(1e-12)
+
+    def from_colours(self, images: Tensor) -> Tensor:
+        """Inputs from images that run from 0 to 1 and have the right size."""
+        raise InputError("A saved buffer needs a study file, which says how to normalise it.")
+
+    def pictures(self, rows: Sequence[int], inputs: Tensor) -> Tensor | None:
+        """The `colours` of the examples at these positions, or None if they are not images."""
+        is_image = inputs.ndim == 4 and inputs.shape[1] in (1, 3)
+        return self.colours(inputs.float()) if is_image else None
 
 
 class TorchExamples(Examples):

@@ -142,6 +142,10 @@ class Preprocessing:
             batch = batch.div_(255)
         if self.transform is not None:
             batch = self.transform(batch, ids)
+        return self.normalised(batch)
+
+    def normalised(self, batch: Tensor) -> Tensor:
+        """The last step alone, in place."""
         mean, std = self._moments(batch)
         return batch.sub_(mean).div_(std)
 

@@ -68,6 +68,10 @@ class TableExamples(Examples):
             return super().colours(inputs)
         return self.preprocessing.colours(inputs)
 
+    def from_colours(self, images: Tensor) -> Tensor:
+        """Inputs from images that run from 0 to 1 and have the right size."""
+        return self.preprocessing.normalised(images.float().clone())
+
     def _images(self, ids: list[int], channels: int) -> Tensor:
         def pixels(cell: Any) -> np.ndarray:
             return self.preprocessing.prepare(

@@ -80,4 +80,4 @@ def _scales(
     squares.index_put_((owners[row], feature), values.square(), accumulate=True)
     live = feature.bincount(minlength=encoder.size) >= FEWEST_FIRINGS
     scale = torch.where(live, (squares.sum(0) / len(owners)).rsqrt(), 0)
-    return scale, (squares / owners.bincount()[:, None]).sqrt() * scale
+    return scale, (squares / owners.bincount(minlength=tasks).clamp_min(1)[:, None]).sqrt() * scale

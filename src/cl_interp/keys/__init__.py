@@ -9,6 +9,7 @@ from collections.abc import Mapping, Set
 from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
+from pickle import PickleError
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -116,7 +117,7 @@ class _Hasher:
             return dict(value)
         try:
             state = value.__reduce_ex__(2)  # All that `copy.deepcopy` would need to make its twin.
-        except (TypeError, RuntimeError):  # A lock or an open file, which holds no setting.
+        except (TypeError, RuntimeError, PickleError):  # A lock or an open file: no setting.
             return [type(value)]
         return (
             [state]

@@ -9,12 +9,13 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.snapshots import require_faithful
 from cl_interp.data.examples import Batch
 from cl_interp.data.sampling import shuffled
 from cl_interp.devices import default_device
 from cl_interp.errors import InputError
-from cl_interp.loading.classifier import TrainingFeatures, predict_with
+from cl_interp.loading.predictor import Classifier, Predictor, view_of
 from cl_interp.metrics import ACCURACY
 from cl_interp.models.model import Model
 from cl_interp.models.outputs import logits_of
@@ -30,11 +31,11 @@ class LoadedStudy:
 
     def __init__(self, study: Study) -> None:
         self.study, self.device = study, default_device()
-        self.notes: dict[int, tuple[str, ...]] = {}
-        self.doubts: dict[int, tuple[str, ...]] = {}
         # A model that is not kept is still found for as long as anything else holds it.
-        self._models: WeakValueDictionary[int, Model] = WeakValueDictionary()
-        self._kept: list[Model] = []
+        self._models: WeakValueDictionary[tuple[int, int | None], Model] = WeakValueDictionary()
+        self._predictors: WeakValueDictionary[int, Predictor] = WeakValueDictionary()
+        self._kept: list[Predictor] = []
+        self._classifiers: dict[int, dict[int, Classifier]] = {}
         self._samples: dict[int, Batch] = {}
         cuda = self.device.type == "cuda"
         free = (
@@ -57,8 +58,10 @@ class LoadedStudy:
 
     @cached_property
     def example_inputs(self) -> Tensor:
-        """A few inputs on which to try a model."""
-        return self.sample(0).inputs[:8].clone()
+        """A few inputs on which to try a model: of the first task, and of the last."""
+        first, last = (self.sample(task).inputs for task in (0, len(self.study.tasks) - 1))
+        alike = len(self.study.tasks) > 1 and first.shape[1:] == last.shape[1:]
+        return torch.cat([first[:4], last[:4]]) if alike else first[:8].clone()
 
     def read(self, task: int, split: Split, rows: Sequence[int]) -> Batch:
         """Decode and check these examples, but for any that the sample already holds."""
@@ -81,46 +84,49 @@ class LoadedStudy:
             )
         return batch
 
-    def model(self, checkpoint: int) -> Model:
-        """The checkpoint with this id, ready to run."""
-        if model := self._models.get(checkpoint):
+    def model(self, checkpoint: int, task: int | None = None) -> Model:
+        """The checkpoint with this id, ready to run. A model that is told the task of its images
+        is told `task`, by default its newest."""
+        if model := self._models.get((checkpoint, task)):
             return model
-        inputs = self.example_inputs
+        predictor = self.predictor(checkpoint)
         with self.error_context(checkpoint), torch.random.fork_rng(devices=[]):
-            model = self._models[checkpoint] = self._load(checkpoint, inputs)
-        size = sum(weight.nbytes for weight in model.model.parameters())
-        if size <= self._room:
-            self._kept.append(model)
-            self._room -= size
+            model = predictor.model(task)
+        for alike in [task] if predictor.told_task else [None, *self.study.layout.tasks]:
+            self._models[checkpoint, alike] = model
         return model
 
-    def _load(self, id: int, inputs: Tensor) -> Model:
-        study, checkpoint = self.study, self.study.checkpoint(id)
-        loaded = checkpoint.load(lambda module: self._accuracy(module, max(checkpoint.task, 0)))
-        self.notes[id], self.doubts[id] = loaded.notes, loaded.doubts
+    def predictor(self, checkpoint: int) -> Predictor:
+        """The checkpoint with this id, loaded."""
+        if predictor := self._predictors.get(checkpoint):
+            return predictor
+        inputs = self.example_inputs
+        with self.error_context(checkpoint), torch.random.fork_rng(devices=[]):
+            predictor = self._predictors[checkpoint] = self._load(checkpoint, inputs)
+        size = sum(weight.nbytes for weight in predictor.loaded.model.parameters())
+        if size <= self._room:
+            self._kept.append(predictor)
+            self._room -= size
+        return predictor
+
+    def plain_module(self, id: int) -> nn.Module:
+        """A checkpoint loaded afresh. It takes a batch alone, and predicts with its own head."""
+        newest = max(self.study.checkpoint(id).task, 0)
+        return view_of(self._read(id).model, self.study, newest, self.example_inputs)
+
+    def _read(self, id: int) -> Loaded:
+        checkpoint = self.study.checkpoint(id)
+        return checkpoint.load(lambda module: self._accuracy(module, max(checkpoint.task, 0)))
+
+    def _load(self, id: int, inputs: Tensor) -> Predictor:
+        checkpoint, loaded = self.study.checkpoint(id), self._read(id)
         module = loaded.model.to(self.device).requires_grad_(False)
         if any(weight.element_size() < 4 for weight in module.parameters()):
             module.float()
         if isinstance(checkpoint.source, nn.Module):
             require_faithful(module, checkpoint.source, inputs)
-        model = self._wrapped(module, inputs)
-        if model.per_image:
-            self.notes[id] += ("Its logits depend on the batch, so each image was run alone.",)
-        if isinstance(study.classifier, str):
-            return model
-        predict_with(study.classifier(TrainingFeatures(checkpoint, study, model)), model)
-        return self._wrapped(module, inputs)
-
-    def _wrapped(self, module: nn.Module, inputs: Tensor) -> Model:
-        model = Model(module, inputs, self.study.head, self.study.axes)
-        model.isolate_images(self._mixed_inputs)
-        return model
-
-    @cached_property
-    def _mixed_inputs(self) -> Tensor:
-        """A few inputs of the first task, and of the last."""
-        ends = [self.sample(task).inputs[:4] for task in (0, len(self.study.tasks) - 1)]
-        return torch.cat(ends) if ends[0].shape[1:] == ends[1].shape[1:] else ends[0].clone()
+        fitted = self._classifiers.setdefault(id, {})
+        return Predictor(self.study, checkpoint, loaded, inputs, fitted)
 
     @contextmanager
     def error_context(self, index: int) -> Iterator[None]:
@@ -135,8 +141,7 @@ class LoadedStudy:
     def _accuracy(self, model: nn.Module, task: int) -> float:
         layout = self.study.layout
         inputs, labels = self.sample(task)
-        model.eval()
-        model.to(self.device)
+        model = view_of(model.eval().to(self.device), self.study, task, inputs[:2])
         logits = torch.cat([logits_of(model(x.to(self.device))).cpu() for x in inputs.split(64)])
         if logits.shape[1] <= layout.choices(task, task).max():
             return 0.0

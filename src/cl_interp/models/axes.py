@@ -9,6 +9,14 @@ from torch import Tensor
 from cl_interp.errors import InputError
 
 
+def resized(values: Float[Tensor, "*row had"], width: int) -> Float[Tensor, "*row width"]:
+    """The first `width` units, with zeros for any that are missing. This is how checkpoints of
+    different widths stand side by side."""
+    if values.shape[-1] == width:
+        return values
+    return torch.nn.functional.pad(values, (0, width - values.shape[-1]))
+
+
 @dataclass(frozen=True)
 class Axes:
     """How to read a site's activations. Every axis but these two is flattened into positions."""

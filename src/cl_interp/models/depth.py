@@ -1,6 +1,7 @@
 """The sites of a depth profile: each block of a ViT, or each stage of a ResNet."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from cl_interp.errors import InputError
@@ -11,23 +12,36 @@ DEPTH = "depth"
 
 def depth_sites(model: Model) -> list[str]:
     """The longest series of numbered sibling modules, at the shallowest level that has one, whose
-    members each cut the network."""
-    series: dict[str, list[str]] = {}
-    for site in model.shapes:
-        if numbered := re.fullmatch(r"([\w.]*?)\d+", site):
-            series.setdefault(numbered[1], []).append(site)
+    last member cuts the network. Earlier ones may be bypassed, as by prompts that a first pass
+    chose. Of branches that stand side by side none cuts it, and the last is taken."""
+    over_images: list[list[str]] = []
+    for sites in _series(model):
+        with suppress(InputError):  # Layers inside a window of tokens have no axis of images.
+            cuts = model.readout(sites[-1]) is not None
+            if cuts and all(map(model.axes, sites)):
+                return sites
+            if not over_images and all(model.axes(site).grid for site in sites):
+                over_images.append(sites)
+    if over_images:
+        return over_images[0]
+    raise InputError('No series of blocks was found for the site "depth". List the sites by name.')
 
-    def level(stem: str) -> tuple[int, int]:
-        return stem.rstrip(".").count("."), -len(series[stem])
+
+def _series(model: Model) -> Iterator[list[str]]:
+    """Each series in the order to try it. A module that runs twice is in one for each call."""
+    series: dict[tuple[str, str], list[str]] = {}
+    for site in model.shapes:
+        if numbered := re.fullmatch(r"([\w.]*?)\d+(#\d+)?", site):
+            series.setdefault((numbered[1], numbered[2]), []).append(site)
+
+    def level(name: tuple[str, str]) -> tuple[int, int, int]:
+        return name[0].rstrip(".").count("."), -len(series[name]), -list(series).index(name)
 
     def is_block(site: str) -> bool:
-        return next(model.model.get_submodule(site).children(), None) is not None
+        return next(model.model.get_submodule(site.partition("#")[0]).children(), None) is not None
 
     # Series of whole blocks come before series of single layers.
     for keep in (is_block, lambda site: site not in model.head_paths):
-        for stem in sorted(series, key=level):
-            sites = [site for site in series[stem] if keep(site)]
-            with suppress(InputError):  # Layers inside a window of tokens have no axis of images.
-                if len(sites) > 1 and all(model.readout(site) for site in sites):
-                    return sites
-    raise InputError('No series of blocks was found for the site "depth". List the sites by name.')
+        for name in sorted(series, key=level):
+            if len(sites := [site for site in series[name] if keep(site)]) > 1:
+                yield sites

@@ -12,6 +12,7 @@ from cl_interp.models.hooks import (
     hooked,
     input_of,
     joined_input_of,
+    output_of,
     shared_input_of,
 )
 from cl_interp.models.outputs import logits_of
@@ -19,16 +20,22 @@ from cl_interp.models.running import evaluating
 
 JOINED = "+"
 """Stands between the paths of heads that each read a vector of their own, as DeiT's two do."""
+OUTPUT = "hook_out"
+"""Ends the path of a module whose output is the features, where the head itself is no module."""
 
 
 def head_modules(model: nn.Module, head: list[str]) -> list[nn.Module]:
-    """The modules that make up the head."""
-    return [model.get_submodule(path) for paths in head for path in paths.split(JOINED)]
+    """The modules that make up the head, or the one that it follows."""
+    paths = (path for joined in head for path in joined.split(JOINED))
+    return [model.get_submodule(path.removesuffix(OUTPUT).removesuffix(".")) for path in paths]
 
 
 def features_installer(model: nn.Module, head: list[str]) -> HookInstaller:
     """The input of the head's modules: the one that they share, or each one's side by side."""
-    return (joined_input_of if JOINED in head[0] else shared_input_of)(head_modules(model, head))
+    modules = head_modules(model, head)
+    if head[0].endswith(OUTPUT):
+        return output_of(modules[0], first=True)
+    return (joined_input_of if JOINED in head[0] else shared_input_of)(modules)
 
 
 def agree(first: Tensor, second: Tensor) -> bool:
@@ -43,11 +50,11 @@ def agree(first: Tensor, second: Tensor) -> bool:
 
 @torch.no_grad()
 def find_head(model: nn.Module, inputs: Tensor, named: str | None = None) -> list[str]:
-    """The paths of the last weighted modules whose one input, a vector, settles the logits."""
+    """The paths of the last weighted modules whose one input, a vector, settles the logits. If
+    there are none, as before CLIP's fixed vectors, that of the last such output of a module."""
     with evaluating(model):
-        groups = _vector_readers(model, inputs, named)
         logits = logits_of(model(inputs))
-        for features, paths in _candidates(groups):
+        for features, paths in _candidates(model, inputs, logits, named):
             # Given another image's features, a head gives that image's logits; given others
             # altogether, it gives other logits.
             rolled = _logits_from(model, inputs, paths, features.roll(1, 0))
@@ -60,18 +67,53 @@ def find_head(model: nn.Module, inputs: Tensor, named: str | None = None) -> lis
             "module. Name the classifier that the model uses, or leave `head` out."
         )
     raise InputError(
-        "No head was found: no module with weights takes one vector that settles the logits. Name "
-        "it with `head`, or make the classifier a module, such as nn.Linear."
+        "No head was found: no module takes or gives one vector that settles the logits. Name it "
+        "with `head`, or make the classifier a module, such as nn.Linear. For a model that returns "
+        f'features, set a `classifier` and head = "{OUTPUT}".'
     )
 
 
-def _candidates(groups: list[tuple[Tensor, list[str]]]) -> Iterator[tuple[Tensor, list[str]]]:
+def _candidates(
+    model: nn.Module, inputs: Tensor, logits: Tensor, named: str | None
+) -> Iterator[tuple[Tensor, list[str]]]:
+    """The likeliest first. A model of vectors is its own head only if nothing inside it is."""
+    is_output = named is not None and named.endswith(OUTPUT)
+    readers = [] if is_output else list(_alone_and_joined(_vector_readers(model, inputs, named)))
+    yield from (reader for reader in readers if reader[1] != [""])
+    if named is None or is_output:
+        for path, x in reversed(_vector_outputs(model, inputs).items()):
+            if path == named or (named is None and not agree(x, logits)):
+                yield x, [path]
+    yield from (reader for reader in readers if reader[1] == [""])
+
+
+def _vector_outputs(model: nn.Module, inputs: Tensor) -> dict[str, Tensor]:
+    """The output of each module that gives one vector per image, in the order run."""
+    found: dict[str, Tensor] = {}
+
+    def note(path: str) -> Hook:
+        def hook(x: Tensor) -> Tensor:
+            if x.ndim == 2 and len(x) == len(inputs) and x.is_floating_point():
+                found[f"{path}.{OUTPUT}".lstrip(".")] = x.clone()
+            return x
+
+        return hook
+
+    with hooked({path: (output_of(x, True), note(path)) for path, x in model.named_modules()}):
+        model(inputs)
+    return found
+
+
+def _alone_and_joined(groups: list[tuple[Tensor, list[str]]]) -> Iterator[tuple[Tensor, list[str]]]:
     """Each group from the last, and then the last two or three together."""
-    yield from reversed(groups)
+    for features, paths in reversed(groups):
+        if len(paths) > 1:  # A prompt pool reads the same vector while its prompts are zero.
+            yield features, paths[-1:]
+        yield features, paths
     for count in range(2, min(len(groups), 3) + 1):
-        features, paths = zip(*groups[-count:], strict=True)
-        if all(x.ndim == 2 for x in features):
-            yield torch.cat(features, 1), [JOINED.join(group[0] for group in paths)]
+        vectors, readers = zip(*groups[-count:], strict=True)
+        if all(x.ndim == 2 for x in vectors):
+            yield torch.cat(vectors, 1), [JOINED.join(group[0] for group in readers)]
 
 
 def _logits_from(model: nn.Module, inputs: Tensor, head: list[str], features: Tensor) -> Tensor:

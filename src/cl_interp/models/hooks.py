@@ -33,9 +33,11 @@ def _applied(value: Any, hook: Hook) -> Any:
     return value if slot is None else replaced(value, slot, hook(value[slot]))
 
 
-def output_of(module: nn.Module) -> HookInstaller:
-    """What a module returns."""
-    return lambda hook: [module.register_forward_hook(lambda _, __, out: _applied(out, hook))]
+def output_of(module: nn.Module, first: bool = False) -> HookInstaller:
+    """What a module returns. A `first` hook runs before any others on it."""
+    return lambda hook: [
+        module.register_forward_hook(lambda _, __, out: _applied(out, hook), prepend=first)
+    ]
 
 
 def input_of(module: nn.Module, first: bool = False) -> HookInstaller:

@@ -22,8 +22,8 @@ from cl_interp.models.readouts import Head, Readout, extract_head
 from cl_interp.models.sites import FEATURES, Sites
 from cl_interp.models.vit_names import BY_HEAD
 
-MAX_WIDTH = 8192
-"""The widest site that is studied: several steps take its square in memory and its cube in time."""
+MAX_WIDTH = 16384
+"""The widest site that is studied."""
 _BATCH_BYTES = {"cpu": (2**23, 2**25), "cuda": (2**28, 2**28)}
 """The least and most bytes in a batch's largest activation. Small ones stay in a CPU's cache, but
 a batch must be large enough to repay reading the weights."""
@@ -60,23 +60,27 @@ class Model:
         self,
         model: nn.Module,
         example_inputs: Tensor,
-        head: str | None = None,
+        head: str | list[str] | None = None,
         axes: Mapping[str, Axes] | None = None,
     ) -> None:
         model.eval()
         self.model, self._given_axes = model, dict(axes or {})
         self._axes: dict[str, Axes] = {}
+        self._readouts: dict[str, bool | None] = {}
         self.example_inputs = self.placed(example_inputs)
         self.example_logits = _checked_logits(model, self.example_inputs)
         self.per_image = False
         """Whether each image is run alone, because its logits would depend on the others."""
-        self.head_paths = find_head(model, self.example_inputs, head)
+        self.head_paths = (
+            head if isinstance(head, list) else find_head(model, self.example_inputs, head)
+        )
         self.sites = Sites(model, features_installer(model, self.head_paths))
 
     @torch.no_grad()
-    def isolate_images(self, mixed: Tensor) -> None:
-        """Set `per_image` if any of these inputs, which should be of several tasks, gets other
-        logits alone than among the rest. A batch of one task would tell such a model its task."""
+    def isolate_images(self) -> None:
+        """Set `per_image` if any of the example inputs, which should be of several tasks, gets
+        other logits alone than among the rest. A batch of one task would tell such a model its
+        task."""
         for path, module in self.model.named_modules():
             if isinstance(module, _BatchNorm) and module.running_mean is None:
                 raise InputError(
@@ -85,8 +89,8 @@ class Model:
                 )
         alone = None
         with tolerating(RuntimeError, ValueError, InputError):  # It may squeeze a batch of one.
-            alone = torch.cat([self.logits(x) for x in mixed.split(1)])
-        if alone is not None and not agree(alone, self.logits(mixed)):
+            alone = torch.cat([self.logits(x) for x in self.example_inputs.split(1)])
+        if alone is not None and not agree(alone, self.example_logits):
             self.per_image = True
             self.example_logits = self.logits(self.example_inputs)
 
@@ -211,23 +215,28 @@ class Model:
         The earlier layers run on a single stand-in image where the logits show that to be exact.
         """
         shape, axes = self.shape(site), self.axes(site)
+        ends = first, _ = self.example_inputs[0], self.example_inputs[-1]
 
-        def readout(h: Tensor, one_stand_in: bool) -> Tensor:
+        def readout(h: Tensor, one_stand_in: bool, stand_in: Tensor) -> Tensor:
             activation = axes.from_positions(self.placed(h), shape).clone()
-            images = 1 if one_stand_in else len(h)
-            inputs = self.example_inputs[:1].expand(images, *self.example_inputs.shape[1:])
+            inputs = stand_in.expand(1 if one_stand_in else len(h), *stand_in.shape)
             return logits_of(self.sites.run({site: lambda _: activation}, inputs.contiguous()))
 
-        def each(h: Tensor, one_stand_in: bool) -> Tensor:
+        def each(h: Tensor, one_stand_in: bool, stand_in: Tensor = first) -> Tensor:
             batches = [h] if site == FEATURES and one_stand_in else self._batches(h)
-            return _joined([readout(batch, one_stand_in) for batch in batches])
+            return _joined([readout(batch, one_stand_in, stand_in) for batch in batches])
 
-        activations = self.upto(site)(self.example_inputs)
-        for one_stand_in in (True, False):
+        def is_exact(one_stand_in: bool) -> bool:
+            # A choice that bypasses the site, such as a prompt's, may be the same for like images.
+            h = self.upto(site)(self.example_inputs)
             with tolerating(RuntimeError, AssertionError, ValueError):
-                if agree(each(activations, one_stand_in), self.example_logits):
-                    return partial(each, one_stand_in=one_stand_in)
-        return None
+                return all(agree(each(h, one_stand_in, x), self.example_logits) for x in ends)
+            return False
+
+        if site not in self._readouts:
+            self._readouts[site] = next(filter(is_exact, (True, False)), None)
+        one_stand_in = self._readouts[site]
+        return None if one_stand_in is None else partial(each, one_stand_in=one_stand_in)
 
     @cached_property
     def head(self) -> Head | None:
@@ -266,7 +275,7 @@ def _checked_logits(model: nn.Module, inputs: Tensor) -> Tensor:
 
 def _advice(error: Exception) -> str:
     if isinstance(error, TypeError) and "argument" in str(error):
-        return "Its forward must take one batch, so wrap one that needs more arguments."
+        return "Give its forward's further arguments as `forward_args` under [model]."
     if re.search("size|shape|channel|dimension|height|width", str(error), re.IGNORECASE):
         return "Check the images' `size` and `channels` under [data]."
     return (

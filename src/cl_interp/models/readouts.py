@@ -1,16 +1,19 @@
 """Readouts: functions from a site's activations to logits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize, one_hot
 
+from cl_interp.models.axes import resized
 from cl_interp.models.heads import agree
 
 Readout = Callable[[Tensor], Tensor]
 """From activations, (image, position, width), to logits, (image, output)."""
+_AXES_AT_ONCE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +27,23 @@ class Head:
     def __call__(self, features: Tensor) -> Float[Tensor, "image output"]:
         """Logits, from features with or without their axis of one position."""
         h = features.flatten(1)
-        h = torch.nn.functional.normalize(h, dim=1) if self.cosine else h
+        h = normalize(h, dim=1) if self.cosine else h
         return torch.addmm(self.bias.to(h), h, self.weight.to(h).T)
+
+
+def nearest_mean_head(means: Float[Tensor, "output width"]) -> Head:
+    """Picks the mean that is nearest once means and features are normalised. Its logits are
+    cosines; an output whose mean is zero gets less than any."""
+    return Head(normalize(means), torch.where(means.any(1), 0.0, -2.0), cosine=True)
+
+
+def widened(readout: Readout, own: int, width: int) -> Readout:
+    """A readout of `own` units, for activations that are padded to `width`."""
+    if own == width:
+        return readout
+    if isinstance(readout, Head):
+        return replace(readout, weight=resized(readout.weight, width))
+    return lambda h: readout(resized(h, own))
 
 
 @torch.no_grad()
@@ -34,8 +52,13 @@ def extract_head(readout: Readout, features: Float[Tensor, "image 1 width"]) -> 
     affine nor cosine on these features."""
     # A power of two keeps the division exact, and a large one keeps the bias out of the weights.
     scale = 2.0**20
-    axes = scale * torch.eye(features.shape[-1]).to(features).unsqueeze(1)
-    up, down = readout(axes), readout(-axes)
+    width = features.shape[-1]
+
+    def along_each_axis(length: float) -> Tensor:
+        blocks = (one_hot(x, width) for x in torch.arange(width).split(_AXES_AT_ONCE))
+        return torch.cat([readout(length * axes.to(features).unsqueeze(1)) for axes in blocks])
+
+    up, down = along_each_axis(scale), along_each_axis(-scale)
     slope = ((up - down) / 2).nan_to_num(nan=0).T.contiguous()
     affine = Head(slope / scale, readout(torch.zeros_like(features))[0].clone())
     cosine = Head(slope, (up[0] + down[0]) / 2, cosine=True)

@@ -9,9 +9,11 @@ from cl_interp.attribution.stage import measure_features
 from cl_interp.devices import Team
 from cl_interp.dictionaries.stage import fit_dictionaries
 from cl_interp.pipeline.assembly import assemble, publish, run_analyses
-from cl_interp.pipeline.job import recorded_job
+from cl_interp.pipeline.initial import initial_study
+from cl_interp.pipeline.job import Job, recorded_job
 from cl_interp.result import Result
-from cl_interp.result_files.saved import MAIN_FILES
+from cl_interp.result_files.saved import INITIAL, MAIN_FILES
+from cl_interp.result_files.summary import SUMMARY
 from cl_interp.result_files.tables import main_tables
 from cl_interp.store.context import Context
 from cl_interp.store.site import studied_sites
@@ -57,8 +59,19 @@ def _analyze(study: Study | str | Path, out: str | Path, team: Team, report: boo
         tables = main_tables(accounts, features)
         with team.leader_first():
             analysed = run_analyses(analyses, job.context(), tables)
-        result = assemble(job, tables, analysed, dictionaries, features)
+        result = assemble(
+            job, tables, analysed, dictionaries, features, _initial(job, team, report)
+        )
         if team.leads:
             publish(result, job.folder, report)
         team.wait()
     return result
+
+
+def _initial(job: Job, team: Team, report: bool) -> Result | None:
+    """The study of what the initial model knew: run now, or as it was left."""
+    folder = job.folder.path / INITIAL
+    if job.loaded and (known := job.loaded.study.initial_data):
+        return _analyze(initial_study(job.loaded, known), folder, team, report)
+    was_run = job.store.manifest.has_initial_data and (folder / SUMMARY).exists()
+    return Result.load(folder) if was_run else None

@@ -14,8 +14,8 @@ from cl_interp.report.page import Section
 from cl_interp.report.saved_sections import restored_section, saved_section
 from cl_interp.result import Result
 from cl_interp.result_files.description import AnalysisInfo, RunInfo, Units, task_info
-from cl_interp.result_files.saved import REPORT, table_name
-from cl_interp.result_files.summary import summarise
+from cl_interp.result_files.saved import INITIAL, REPORT, table_name
+from cl_interp.result_files.summary import initial_summary, summarise
 from cl_interp.result_files.tables import MainTables
 from cl_interp.result_files.thumbnails import shown_thumbnails
 from cl_interp.store.context import Context
@@ -57,6 +57,7 @@ def assemble(
     analysed: Sequence[Analysed],
     dictionaries: dict[str, str],
     features: Mapping[PairId, PairFeatures],
+    initial: Result | None,
 ) -> Result:
     """The result of a run, which holds all that its report needs."""
     store, metric = job.store, job.settings().chosen_metric
@@ -72,9 +73,12 @@ def assemble(
     others = {
         table_name(x.name, name): t for x in analysed for name, t in x.findings.tables.items()
     }
+    additions = [x.findings.summary for x in analysed]
+    if initial is not None:
+        additions.insert(0, {INITIAL: initial_summary(initial.summary)})
     return Result(
         job.folder.path,
-        summarise(store, tables.accounts, units, [x.findings.summary for x in analysed]),
+        summarise(store, tables.accounts, units, additions),
         vars(tables) | others,
         description,
         shown_thumbnails(store, tables),

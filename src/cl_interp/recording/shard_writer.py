@@ -62,10 +62,12 @@ class ShardWriter:
         ids = self._examples(chunk).ids[chunk.rows.start : chunk.rows.stop]
         keys: dict = {(ROWS, None): key_of(FORMAT, chunk.key, chunk.split, ids)}
         for index, dry_run in self.dry_runs.items():
+            info = dry_run.info
+            model = (info.key, min(chunk.task, info.task or 0)) if info.told_task else info.key
             for what in (LOGITS, *self.sites):
                 several = what != LOGITS and self.sites[what].positions > 1
                 choice = (self.study.tokens, self.study.seed, self.sites[what]) if several else None
-                keys[what, index] = key_of(FORMAT, chunk.key, dry_run.info.key, what, choice)
+                keys[what, index] = key_of(FORMAT, chunk.key, model, what, choice)
         return keys
 
     def entries(self) -> dict[str, list[str]]:
@@ -157,8 +159,8 @@ class ShardWriter:
     def _rows(self, chunk: Chunk, batch: Batch) -> Shard:
         examples = self._examples(chunk)
         tensors = {"ids": examples.ids[chunk.rows.start : chunk.rows.stop], "labels": batch.labels}
-        if chunk.split == "test" and batch.inputs.ndim == 4 and batch.inputs.shape[1] in (1, 3):
-            images = examples.colours(batch.inputs.float())
+        images = examples.pictures(chunk.rows, batch.inputs) if chunk.split == "test" else None
+        if images is not None:
             if (shrink := THUMBNAIL / max(images.shape[2:])) < 1:
                 size = [max(round(side * shrink), 1) for side in images.shape[2:]]
                 images = torch.nn.functional.interpolate(images, size, mode="area")
@@ -169,7 +171,7 @@ class ShardWriter:
         self, index: int, chunk: Chunk, inputs: Tensor, sites: list[str]
     ) -> dict[str, Shard]:
         """`_run`, with the model's batches halved for as long as they do not fit."""
-        model = self.loaded.model(index)
+        model = self.loaded.model(index, chunk.task)
         while True:
             try:
                 return self._run(index, chunk, inputs, sites)
@@ -180,7 +182,7 @@ class ShardWriter:
 
     @torch.no_grad()
     def _run(self, index: int, chunk: Chunk, inputs: Tensor, sites: list[str]) -> dict[str, Shard]:
-        model, pooled = self.loaded.model(index), self.study.tokens == "pooled"
+        model, pooled = self.loaded.model(index, chunk.task), self.study.tokens == "pooled"
         seed = int(key_of(self.study.seed, chunk.key)[:15], 16)
         chosen = {
             s: positions.choose(len(inputs), self.stored[s], self.sites[s], seed) for s in sites

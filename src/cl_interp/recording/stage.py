@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from cl_interp.devices import Team
@@ -9,16 +10,15 @@ from cl_interp.loading.loaded_study import LoadedStudy
 from cl_interp.recording.shard_writer import ShardWriter
 from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST, SHARDS, Manifest
-from cl_interp.store.outcomes import accuracy_matrix
 from cl_interp.store.shards import Shards
 from cl_interp.store.store import Store
 from cl_interp.study.settings import CUSTOM
 from cl_interp.study.study import Study
 from cl_interp.validation.alternatives import check_distinct, check_order, check_preprocessing
+from cl_interp.validation.batches import check_logged_batches
 from cl_interp.validation.dry_run import DryRun, dry_runs
 from cl_interp.validation.rebuild import (
     check_doubts,
-    check_logged,
     check_rebuild,
     is_vouched_for,
     require_outputs,
@@ -54,11 +54,11 @@ def record_study(
     if checking:
         check_order(tested, failing)
         check_distinct(tested)
-    if study.expected_accuracy is not None:
-        check_logged(study, accuracy_matrix(tested))
+    with team.leader_first():
+        batched = check_logged_batches(loaded, tested)
 
     writer.record("train", team)
-    store = Store(_manifest(study, analyses, checkpoints, writer), shards)
+    store = Store(replace(_manifest(study, analyses, checkpoints, writer), batched=batched), shards)
     if team.leads:
         folder.write(MANIFEST, store.manifest.to_json())
     return store
@@ -86,6 +86,7 @@ def _manifest(
         outputs=study.layout.outputs,
         classifier=study.classifier if isinstance(study.classifier, str) else CUSTOM,
         replay=study.replayed,
+        has_initial_data=study.initial_data is not None,
         preprocessing=study.preprocessing,
         studied=checkpoints[0].studied,
         checkpoints={id: dry_run.info for id, dry_run in checkpoints.items()},

@@ -29,22 +29,29 @@ _WHOLE = {"dtick": 1, "showgrid": False, "zeroline": False}
 
 def accuracy_matrix(accuracy: Sequence[Sequence[float | None]]) -> go.Figure:
     """Accuracy on each task after each task."""
+    return _percentages(accuracy, "task tested", "after learning task", "accuracy (%)")
+
+
+def task_confusion(shares: Sequence[Sequence[float]]) -> go.Figure:
+    """Each task's images, by the task that they are given to."""
+    return _percentages(shares, "given to task", "images of task", "share (%)")
+
+
+def _percentages(rows: Sequence[Sequence[float | None]], x: str, y: str, z: str) -> go.Figure:
     cells = go.Heatmap(
-        z=[[None if x is None else 100 * x for x in row] for row in accuracy],
-        text=[["" if x is None else f"{100 * x:.0f}" for x in row] for row in accuracy],
+        z=[[None if share is None else 100 * share for share in row] for row in rows],
+        text=[["" if share is None else f"{100 * share:.0f}" for share in row] for row in rows],
         texttemplate="%{text}",
-        hovertemplate="task %{x} after task %{y}: %{z:.1f}%<extra></extra>",
+        hovertemplate=f"{y} %{{y}}, {x} %{{x}}: %{{z:.1f}}%<extra></extra>",
         hoverongaps=False,
         colorscale="Blues",
         zmin=0,
         zmax=100,
         xgap=2,
         ygap=2,
-        colorbar={"title": "accuracy (%)", "thickness": 12},
+        colorbar={"title": z, "thickness": 12},
     )
-    figure = themed(
-        cells, x="task tested", y="after learning task", height=max(300, 24 * len(accuracy))
-    )
+    figure = themed(cells, x=x, y=y, height=max(300, 24 * len(rows)))
     return figure.update_xaxes(_WHOLE).update_yaxes(_WHOLE, autorange="reversed")
 
 

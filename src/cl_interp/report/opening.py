@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from cl_interp.report import figures, sentences
+from cl_interp.report.accuracy import batch_caveat
 from cl_interp.report.page import Figure, Section
 from cl_interp.report.task_section import pair_of, reproducibility
 from cl_interp.result_files.saved import SavedResult
@@ -35,6 +36,7 @@ def opening(result: SavedResult, accounts: pd.DataFrame) -> Section:
         headline(worst),
         *_collapsed_classes(result, ranked),
         *unlearned,
+        *batch_caveat(result),
     ]
     features = reproducibility(result.main_tables.of_pair(pair_of(worst)))
     blocks = [" ".join([*sentences.cautions(worst, units), features]), *map(headline, others)]

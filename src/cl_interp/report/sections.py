@@ -1,31 +1,32 @@
 """The report's own sections, from the finding to how the run was made."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from typing import Any
 
 import pandas as pd
 
 from cl_interp.features.account import CAUSES
 from cl_interp.features.stability import STABLE
-from cl_interp.report import figures
+from cl_interp.report import figures, sentences
+from cl_interp.report.accuracy import accuracy_section
 from cl_interp.report.opening import opening
 from cl_interp.report.page import Block, Figure, Section, Table
 from cl_interp.report.task_section import pair_of, task_section
 from cl_interp.report.units import POINTS, amount, factor
 from cl_interp.result_files.description import Units
-from cl_interp.result_files.saved import SavedResult
+from cl_interp.result_files.saved import INITIAL, REPORT, SavedResult
+from cl_interp.result_files.summary import flat_account
 from cl_interp.result_files.tables import PAIR_COLUMNS
+from cl_interp.study.settings import CUSTOM
 
 _OPEN_TASKS = 4
-_SAVED_HEAD = (
-    "Accuracies are those of each checkpoint's saved head. A method that predicts in another way, "
-    "as iCaRL and BiC do, may have logged other figures."
-)
-_OWN_CLASSIFIER = "Accuracies are those of the study's `classifier`, not of the saved heads."
-_SCENARIOS = {
-    "task": "Task-incremental: a checkpoint chooses among the classes of the image's own task.",
-    "class": "Class-incremental: a checkpoint chooses among all classes that it has seen.",
-    "domain": "Domain-incremental: all tasks share their outputs.",
+_CLASSIFIERS = {
+    "head": (
+        "Accuracies are those of each checkpoint's own head. A method that predicts in another "
+        "way, as iCaRL does, logs other figures: give its rule as `classifier`."
+    ),
+    "nearest_mean": "Accuracies are those of the nearest class mean, not of the saved heads.",
+    CUSTOM: "Accuracies are those of the study's `classifier`, not of the saved heads.",
 }
 
 
@@ -34,7 +35,9 @@ def report_sections(result: SavedResult, analyses: Sequence[Section]) -> list[Se
     accounts = result.main_tables.accounts
     deepest = accounts.site.tolist()[-1:]
     main = accounts[accounts.site.isin(deepest)]
-    sections = [opening(result, main), _accuracy(result)]
+    sections = [opening(result, main), accuracy_section(result)]
+    if INITIAL in result.summary:
+        sections += _initial(result.summary[INITIAL], result.run.units)
     if accounts.site.nunique() > 1:
         sections.append(_depth(accounts, result.run.units))
     if result.run.manifest.pairs:
@@ -42,18 +45,16 @@ def report_sections(result: SavedResult, analyses: Sequence[Section]) -> list[Se
     return [*sections, *analyses, _provenance(result)]
 
 
-def _accuracy(result: SavedResult) -> Section:
-    accuracy = result.summary["accuracy"]
-    finding = (
-        f"The last checkpoint averages {fmean(x or 0 for x in accuracy[-1]):.0%} over all tasks."
-    )
-    if (forgetting := result.summary["average_forgetting"]) is not None:
-        finding += (
-            f" Average forgetting is {100 * forgetting:.1f} points: the mean, over old tasks, of a "
-            "task's best accuracy at any earlier checkpoint minus its accuracy at the last."
-        )
-    caption = f"Read down a column to follow one task. {_SCENARIOS[result.summary['scenario']]}"
-    return Section("Accuracy", finding, [Figure(figures.accuracy_matrix(accuracy), caption)])
+def _initial(initial: dict[str, Any], units: Units) -> list[Section]:
+    headlines = [
+        sentences.headline(flat_account(x), initial["classes"], units) for x in initial["accounts"]
+    ]
+    course = ", ".join(f"{x:.0%}" for x in initial["accuracy"])
+    blocks = [
+        f"Its accuracy before the first task and after each is {course}. Every checkpoint is read "
+        f"by the same head. {INITIAL}/{REPORT} has the features."
+    ]
+    return [Section("The initial model", finding, blocks) for finding in headlines[-1:]]
 
 
 def _depth(accounts: pd.DataFrame, units: Units) -> Section:
@@ -145,7 +146,7 @@ def _provenance(result: SavedResult) -> Section:
     )
     blocks: list[Block | str] = [
         f"Preprocessing: {manifest.preprocessing}",
-        _SAVED_HEAD if manifest.classifier == "head" else _OWN_CLASSIFIER,
+        _CLASSIFIERS[manifest.classifier],
         Table(table if table.loading.any() else table.drop(columns="loading")),
     ]
     return Section("How this was made", "", blocks)

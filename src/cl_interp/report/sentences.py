@@ -7,6 +7,7 @@ from typing import Any
 from cl_interp.features.account import MISALIGNMENTS, PARTS
 from cl_interp.report.units import POINTS, amount, level
 from cl_interp.result_files.description import Units
+from cl_interp.result_files.tables import PROMPT_PARTS
 
 SIZEABLE = 0.1
 """The share of the loss from which a cause is named."""
@@ -21,6 +22,10 @@ MEANINGS = {
     "drift": "drift of the activations",
 }
 _NAMED_CLASSES = 4
+_PROMPT_VERDICTS = {
+    "choice": "wrong prompts are chosen",
+    "overwriting": "old prompts were overwritten",
+}
 
 
 def listed(words: Sequence[str]) -> str:
@@ -33,7 +38,8 @@ def task_name(task: int, classes: Sequence[str]) -> str:
     if len(classes) > _NAMED_CLASSES + 1:
         classes = [*classes[:_NAMED_CLASSES], f"{len(classes) - _NAMED_CLASSES} more"]
     word = "class " if len(classes) == 1 else "classes "
-    return f"Task {task} ({word if classes[0].isdigit() else ''}{listed(classes)})"
+    name = f"Task {task}" if task >= 0 else "What the initial model knew"
+    return f"{name} ({word if classes[0].isdigit() else ''}{listed(classes)})"
 
 
 def headline(account: Mapping[str, Any], classes: Sequence[str], units: Units = POINTS) -> str:
@@ -82,10 +88,36 @@ def _split(account: Mapping[str, Any], units: Units) -> str:
     return f", because of {listed(through)}" if through else ""
 
 
+def prompts(account: Mapping[str, Any], units: Units) -> str:
+    """Whether the wrong prompt was chosen, or the right one overwritten."""
+    choice, overwriting, head = (amount(account[f"prompt_{x}"], units) for x in PROMPT_PARTS)
+    sure = [x for x in _PROMPT_VERDICTS if account[f"prompt_{x}_low"] > 0]
+    verdict = "Neither the choice of prompts nor their overwriting clearly costs anything"
+    if sure:
+        verdict = listed([_PROMPT_VERDICTS[x] for x in sure]).capitalize()
+    return (
+        f"{verdict}: {account['prompts_switched']:.0%} of the task's images now get other prompts, "
+        f"which costs {choice} {units.unit}; changes to the prompts that they used to get cost "
+        f"{overwriting}; and the head and the new classes cost {head}."
+    )
+
+
 def cautions(account: Mapping[str, Any], units: Units) -> list[str]:
     """What else a reader must know before believing the headline."""
     found = []
-    if math.isnan(account["drift"]):
+    if not math.isnan(account.get("prompts_switched", math.nan)):
+        found.append(prompts(account, units))
+    if account["related"] and math.isnan(account["drift"]):
+        frozen = account["unchanged_units"]
+        found.append(
+            "The backbone's width changes, so misalignment is not split."
+            + (
+                f" Its first {frozen} units are unchanged, as a frozen branch's are."
+                if frozen
+                else ""
+            )
+        )
+    if not account["related"]:
         found.append(
             f"The units of checkpoints {account['before']} and {account['after']} are unrelated, "
             "as if the later had not been trained from the earlier, so misalignment is not split "

@@ -21,6 +21,8 @@ from cl_interp.store.findings import Findings
 from cl_interp.store.folder import Folder
 
 REPORT = "report.html"
+INITIAL = "initial"
+"""The folder of the study of what the initial model knew."""
 MAIN_FILES = (SUMMARY, "features.parquet", REPORT)
 RUN, THUMBNAILS = "report-data/run.json", "report-data/thumbnails.safetensors"
 ResultT = TypeVar("ResultT", bound="SavedResult")

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -13,6 +12,8 @@ from cl_interp.errors import InputError
 from cl_interp.features.account import CAUSES
 from cl_interp.files import strict_json
 from cl_interp.result_files.description import Units
+from cl_interp.result_files.standard_metrics import standard_metrics
+from cl_interp.result_files.tables import PROMPT_PARTS
 from cl_interp.store.outcomes import accuracy_matrix
 from cl_interp.store.store import Store
 
@@ -25,13 +26,6 @@ _ACCOUNT_KEYS = (
     *("competition_refitted", "competition_frozen", "accuracy_batchnorm"),
     *("covered", "fvu", "spliced_before", "spliced_after"),
 )
-
-
-def average_forgetting(accuracy: list[list[Any]]) -> float | None:
-    """The mean, over old tasks, of the best accuracy before the last task minus the final one."""
-    *earlier, final = accuracy
-    drops = [max(row[task] for row in earlier[task:]) - final[task] for task in range(len(earlier))]
-    return fmean(drops) if drops else None
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -51,13 +45,14 @@ def summarise(
     store: Store, table: pd.DataFrame, units: Units, additions: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
     """The accuracy matrix, the accounts in `table`, and what each analysis adds."""
-    accuracy = accuracy_matrix(store)
+    accuracy, metrics = accuracy_matrix(store), standard_metrics(store)
     accounts = [
         {name: row[name] for name in _ACCOUNT_KEYS}
         | {
             "causes": {cause: row[cause] for cause in CAUSES},
             "intervals": {name: _interval(row, name) for name in ("lost", "misalignment", *CAUSES)},
         }
+        | _prompts(row)
         for row in table.to_dict("records")
     ]
     summary: dict[str, Any] = {
@@ -65,7 +60,8 @@ def summarise(
         "scenario": store.layout.scenario,
         "tasks": [store.layout.class_names(task) for task in store.layout.tasks],
         "accuracy": accuracy,
-        "average_forgetting": average_forgetting(accuracy),
+        "average_forgetting": metrics["forgetting"],
+        "metrics": metrics,
         "accounts": accounts,
     }
     if units != Units():
@@ -73,6 +69,30 @@ def summarise(
     for added in additions:
         summary |= {name: value for name, value in added.items() if name not in summary}
     return json.loads(strict_json(summary))
+
+
+def flat_account(account: Mapping[str, Any]) -> dict[str, Any]:
+    """One of a summary's accounts, with the keys and NaNs of a row of the table `accounts`."""
+    flat = {**account, **account["causes"]}
+    for name, interval in account["intervals"].items():
+        flat[f"{name}_low"], flat[f"{name}_high"] = interval or (None, None)
+    return {name: math.nan if value is None else value for name, value in flat.items()}
+
+
+def initial_summary(own: Mapping[str, Any]) -> dict[str, Any]:
+    """The summary of the study of the initial model, in the numbers of the main one's
+    checkpoints."""
+    renumbered = [x | {"task": -1, "before": -1, "after": x["after"] - 1} for x in own["accounts"]]
+    accuracy = [row[0] for row in own["accuracy"]]
+    return {"classes": own["tasks"][0], "accuracy": accuracy, "accounts": renumbered}
+
+
+def _prompts(row: dict[str, Any]) -> dict[str, Any]:
+    if math.isnan(row.get("prompts_switched", math.nan)):
+        return {}
+    parts = {part: row[f"prompt_{part}"] for part in PROMPT_PARTS}
+    intervals = {part: _interval(row, f"prompt_{part}") for part in PROMPT_PARTS}
+    return {"prompts": parts | {"switched": row["prompts_switched"], "intervals": intervals}}
 
 
 def _interval(row: dict[str, Any], name: str) -> list[float] | None:

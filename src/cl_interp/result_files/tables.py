@@ -17,6 +17,7 @@ _FEATURE_COLUMNS = [
     *("blame", "stability", "fate"),
 ]
 """The columns that `features` has even with no rows."""
+PROMPT_PARTS = ("choice", "overwriting", "head")
 _UNDEFINED = Estimate(math.nan, math.nan, math.nan)
 
 
@@ -72,7 +73,14 @@ def _account_row(found: PairAccount, coverage: Coverage) -> dict[str, float]:
     }
     for name, estimate in found.account.estimates().items():
         row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate or _UNDEFINED
+    if found.prompts:
+        row["prompts_switched"] = found.prompts.switched
+        for name in PROMPT_PARTS:
+            column = f"prompt_{name}"
+            row[column], row[f"{column}_low"], row[f"{column}_high"] = getattr(found.prompts, name)
     return row | {
+        "related": found.related,
+        "unchanged_units": found.unchanged_units,
         "competition_refitted": found.refitted.refitted if found.refitted else math.nan,
         "competition_frozen": found.refitted.frozen if found.refitted else math.nan,
         "covered": found.before.within - coverage.changed,

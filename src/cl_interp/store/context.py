@@ -50,13 +50,16 @@ class Context(Store):
         """`[i][j]`: test accuracy on task `j` after task `i`, or None where `j > i`."""
         return accuracy_matrix(self)
 
-    def readout(self, checkpoint: int, site: str = FEATURES) -> Readout | None:
+    def readout(
+        self, checkpoint: int, site: str = FEATURES, task: int | None = None
+    ) -> Readout | None:
         """The function from a site to the logits; None if a skip connection bypasses the site."""
-        return Site(self, site, self.loaded).readout(checkpoint)
+        return Site(self, site, self.loaded).own_readout(checkpoint, task)
 
-    def network(self, checkpoint: int) -> Model:
-        """A checkpoint's model, on `device`, with its weights frozen."""
-        return require_loaded(self.loaded).model(checkpoint)
+    def network(self, checkpoint: int, task: int | None = None) -> Model:
+        """A checkpoint's model, on `device`, with its weights frozen. One that is told the task of
+        its images is told `task`, by default its newest."""
+        return require_loaded(self.loaded).model(checkpoint, task)
 
     def inputs(self, task: int, split: Split, rows: Sequence[int] | None = None) -> Tensor:
         """Inputs as the model takes them: all of a split, or those at these positions in it."""

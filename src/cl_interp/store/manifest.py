@@ -34,6 +34,23 @@ class CheckpointInfo(BaseModel, frozen=True):
     step: int | None = None
     head_paths: list[str] = []
     """The modules whose input is "features"."""
+    widths: dict[str, int] = {}
+    """Its own width at each site."""
+    unused_head: str | None = None
+    """The shard that holds the saved head, where a classifier takes its place."""
+    per_image: bool = False
+    """Whether its logits depend on the batch, so that each image was run alone."""
+    told_task: bool = False
+    """Whether its `forward` is told each image's task."""
+    prompt_keys: list[str] = []
+    """The weights by which it chooses among prompts."""
+
+
+class BatchedAccuracy(BaseModel, frozen=True):
+    """The accuracy matrix of models that depend on their batch, in the framework's batches."""
+
+    batch_size: int
+    accuracy: list[list[float | None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +72,12 @@ class Manifest(StudySettings):
     replay: list[list[int]] | None
     preprocessing: str
     sites: dict[str, SiteInfo] = field(default_factory=dict)  # type: ignore[assignment]
-    """Every recorded site, "features" among them."""
+    """Every recorded site, "features" among them, at its widest."""
     studied: list[str]
     """The sites that get dictionaries."""
     checkpoints: dict[int, CheckpointInfo]
+    has_initial_data: bool = False
+    batched: BatchedAccuracy | None = None
     shards: dict[str, list[str]]
     """The keys of each entry's shards, in row order."""
 

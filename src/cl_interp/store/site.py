@@ -11,8 +11,9 @@ from torch import Tensor
 from cl_interp.data.sampling import shuffled
 from cl_interp.keys import key_of
 from cl_interp.loading.loaded_study import LoadedStudy, require_loaded
+from cl_interp.models.axes import resized
 from cl_interp.models.model import SiteInfo
-from cl_interp.models.readouts import Readout
+from cl_interp.models.readouts import Readout, widened
 from cl_interp.models.sites import FEATURES
 from cl_interp.store.store import Store
 from cl_interp.study.layout import SPLITS, Split
@@ -34,7 +35,8 @@ class Stored:
 
 
 class Site:
-    """Reads a site from the store or, for positions that the store lacks, from the models."""
+    """Reads a site from the store or, for positions that the store lacks, from the models. The
+    activations of a narrower checkpoint are padded with zeros."""
 
     def __init__(self, store: Store, name: str, loaded: LoadedStudy | None = None) -> None:
         self.store, self.name, self.loaded = store, name, loaded
@@ -45,10 +47,20 @@ class Site:
         """Its positions, width and grid."""
         return self.store.manifest.sites[self.name]
 
-    def readout(self, checkpoint: int) -> Readout | None:
-        """The function from the site to the logits; None if a skip connection bypasses it."""
+    def width(self, checkpoint: int) -> int:
+        """How many of its units a checkpoint has."""
+        return self.store.width(checkpoint, self.name)
+
+    def own_readout(self, checkpoint: int, task: int | None = None) -> Readout | None:
+        """The function from a checkpoint's own units to its logits on a task's images; None if a
+        skip connection bypasses the site."""
         head = self.store.head(checkpoint) if self.name == FEATURES else None
-        return head or require_loaded(self.loaded).model(checkpoint).readout(self.name)
+        return head or require_loaded(self.loaded).model(checkpoint, task).readout(self.name)
+
+    def readout(self, checkpoint: int, task: int | None = None) -> Readout | None:
+        """The same, from padded activations."""
+        own = self.own_readout(checkpoint, task)
+        return own and widened(own, self.width(checkpoint), self.info.width)
 
     @property
     def checkpoints(self) -> range:
@@ -95,6 +107,8 @@ class Site:
 
     def select(self, tasks: Sequence[int], split: Split, rows: int) -> Selection:
         """A choice of images, evenly from the tasks, whose stored rows are at most `rows`."""
+        distinct = {tuple(self.store.stored(task, split)): task for task in reversed(tasks)}
+        tasks = sorted(distinct.values())  # Tasks that have the same images count once.
         each = max(rows // (self.stored_count * len(tasks)), 2)
         return {task: self.choose(task, split, each) for task in tasks}
 
@@ -106,7 +120,7 @@ class Site:
             keys = {task: store.stored(task, split, self.name, checkpoint) for task in images}
             return [x for task in images for x in store.parts(keys[task], name, images[task])]
 
-        values = torch.cat(gathered("values")).to(store.device)
+        values = resized(torch.cat(gathered("values")).to(store.device), self.info.width)
         places = gathered("positions") if self.info.positions > 1 else []
         positions = torch.cat(places) if places else torch.zeros(values.shape[:2])
         return Stored(values, positions.to(store.device, torch.long))
@@ -121,12 +135,12 @@ class Site:
                 yield rows, {s: self.stored(s, split, {task: rows}).values for s in checkpoints}
             return
         loaded = require_loaded(self.loaded)
-        models = {s: loaded.model(s) for s in checkpoints}
+        models = {s: loaded.model(s, task) for s in checkpoints}
         for rows in images.split(models[checkpoints[-1]].batch_size):
             inputs = loaded.read(task, split, rows.tolist()).inputs
             with torch.no_grad():
                 whole = {s: x.upto(self.name)(inputs).float() for s, x in models.items()}
-            yield rows, whole
+            yield rows, {s: resized(h, self.info.width) for s, h in whole.items()}
 
 
 def studied_sites(store: Store, loaded: LoadedStudy | None = None) -> list[Site]:

@@ -158,9 +158,16 @@ class Store:
         ids = replay[checkpoint] if replay and task < checkpoint else []
         return torch.isin(self.rows(task, "train").ids, torch.tensor(ids, dtype=torch.long))
 
-    def head(self, checkpoint: int) -> Head | None:
-        """A checkpoint's stored head; None if it is neither affine nor cosine."""
-        if (key := self.manifest.checkpoints[checkpoint].head) is None:
+    def width(self, checkpoint: int, site: str = FEATURES) -> int:
+        """A checkpoint's own width at a site, which in a widening backbone is not the site's."""
+        widest = self.manifest.sites[site].width
+        return self.manifest.checkpoints[checkpoint].widths.get(site, widest)
+
+    def head(self, checkpoint: int, unused: bool = False) -> Head | None:
+        """The head that a checkpoint predicts with, or the `unused` one that a classifier replaces.
+        None if it is neither affine nor cosine."""
+        info = self.manifest.checkpoints[checkpoint]
+        if (key := info.unused_head if unused else info.head) is None:
             return None
         shard = self.shard(key)
         return Head(shard.tensors["weight"], shard.tensors["bias"], shard.meta["cosine"])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from cl_interp.models.axes import resized
 from cl_interp.models.sites import FEATURES
 from cl_interp.store.store import Store
 from cl_interp.study.layout import Split
@@ -12,7 +13,7 @@ from cl_interp.study.layout import Split
 
 class Stream(Sequence):
     """Batches, (row, checkpoint, width), of a site's stored positions over all tasks. Each is read
-    from disk when it is asked for."""
+    from disk when it is asked for. Narrower checkpoints are padded with zeros."""
 
     def __init__(
         self,
@@ -26,10 +27,11 @@ class Stream(Sequence):
         for task in context.layout.tasks:
             keys = (context.stored(task, split, site, s) for s in checkpoints)
             self._shards += zip(*keys, strict=True)
+        self._width = max(context.width(checkpoint, site) for checkpoint in checkpoints)
 
     def __len__(self) -> int:
         return len(self._shards)
 
     def __getitem__(self, index: Any) -> Any:
         parts = self._context.parts(self._shards[index], "values")
-        return torch.stack(list(parts), 2).flatten(0, 1)
+        return torch.stack([resized(h, self._width) for h in parts], 2).flatten(0, 1)

@@ -39,7 +39,13 @@ class ModelTable(TomlTable):
     axes: dict[str, Axes] = Field(
         {}, description='a table of sites, such as { "conv" = { channels = 1, grid = [4, 8] } }'
     )
-    classifier: Location = Field("head", description='"head" or "file.py:name"')
+    classifier: Location = Field("head", description='"head", "nearest_mean" or "file.py:name"')
+    prototypes: Location | None = Field(None, description="a file, a glob, or a saved array's name")
+    bias_correction: list[list[Any]] | None = Field(
+        None, description="a list with [scale, shift] for each checkpoint"
+    )
+    forward_args: dict[str, Any] = Field({}, description="a table, such as { test = true }")
+    prompt_keys: Names | None = Field(None, description='a list of names, such as ["prompt_key"]')
     ignore: Names = Field([], description='a list of names of weights, such as ["projector"]')
     prefix: str | None = Field(None, description='a string, such as "net."')
     outputs: Word | list[int] = Field("learned", description='"learned", "labels" or a list')
@@ -95,48 +101,83 @@ class DataTable(TomlTable):
         return self
 
 
+class InitialDataTable(DataTable):
+    """`[initial_data]`: what the model knew before the first task. It is prepared as `[data]` is,
+    but for the keys that it gives."""
+
+    classes: list[Value] | None = Field(None, description="a list of labels or names")
+    outputs: Word | list[int] | None = Field(None, description='"labels", "learned" or a list')
+
+
 class ReplayTable(TomlTable):
     """`[replay]`: the training rows that were replayed."""
 
-    indices: Location | list[Any] = Field(description="the path of a JSON list of rows")
+    indices: Location | list[Any] | None = Field(
+        None, description="the path of a JSON list of rows"
+    )
+    buffer: bool = Field(False, description="true or false")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "ReplayTable":
+        if self.buffer == (self.indices is not None):
+            raise ValueError("give either `indices` or `buffer = true`")
+        return self
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT_KEYS)
-class StudyFile(StudySettings):
-    """A whole study file: the settings, and where the tasks and checkpoints are."""
+class CommonFile(StudySettings):
+    """The keys that every study file may have."""
 
     tasks: list[list[Value]] | Annotated[StrictInt, Field(gt=0)] | None = Field(
         None, description="a list of classes for each task, such as [[0, 1], [2, 3]], or a count"
     )
-    checkpoints: Location | list[Location] = Field(description="a glob, or a list of paths")
-    initial: Location | None = Field(None, description="a path")
+    initial: Location | None = Field(None, description='a path, or "pretrained"')
     analyses: Names = Field(list(StudySettings.analyses), description="a list of names")
     expected_accuracy: list[float | str | list[float | str]] | None = Field(
         None, description="a list of accuracies, or of rows of them"
     )
     model: ModelTable = Field(ModelTable.model_validate({}), description="a table, [model]")
-    data: DataTable = Field(description="a table, [data]")
     dictionary: DictionarySettings = Field(
         DictionarySettings.model_validate({}), description="a table, [dictionary]"
     )
     replay: ReplayTable | None = Field(None, description="a table, [replay], with `indices`")
 
 
+@dataclass(frozen=True, kw_only=True, config=STRICT_KEYS)
+class StudyFile(CommonFile):
+    """A study of checkpoints and data."""
+
+    checkpoints: Location | list[Location] = Field(description="a glob, or a list of paths")
+    expected_batch_size: Count | None = Field(None, description="a whole number above 0")
+    data: DataTable = Field(description="a table, [data]")
+    initial_data: InitialDataTable | None = Field(None, description="a table, [initial_data]")
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT_KEYS)
+class ArraysFile(CommonFile):
+    """A study of features, logits and labels that were saved elsewhere."""
+
+    arrays: Location | list[Location] = Field(description="a glob, or a list of paths")
+    class_names: Names = Field([], description="a list with the name of each label")
+
+
 _TABLES: dict[str, type] = {
-    "": StudyFile,
     "model": ModelTable,
     "data": DataTable,
+    "initial_data": InitialDataTable,
     "dictionary": DictionarySettings,
     "replay": ReplayTable,
 }
 
 
-def parse(path: Path) -> StudyFile:
+def parse(path: Path) -> StudyFile | ArraysFile:
     """Read and validate a study file."""
     try:
-        return TypeAdapter(StudyFile).validate_python(
-            tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        )
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        kind: Any = ArraysFile if "arrays" in content else StudyFile
+        if kind is ArraysFile and (others := {"checkpoints", "data"} & content.keys()):
+            raise InputError(f"`arrays` takes the place of `{min(others)}`. Give only one of them.")
+        return TypeAdapter(kind).validate_python(content)
     except OSError as error:
         raise InputError(f"It cannot be read ({error.strerror}). Name a study file.") from error
     except UnicodeDecodeError as error:
@@ -149,4 +190,4 @@ def parse(path: Path) -> StudyFile:
     except ValidationError as error:
         # A misspelt key is also a missing one; the misspelling is the cause.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] not in UNKNOWN_KEY)
-        raise InputError(explain(faults[0], _TABLES)) from error
+        raise InputError(explain(faults[0], {"": kind} | _TABLES)) from error

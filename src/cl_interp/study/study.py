@@ -7,17 +7,20 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import Subset
 
 from cl_interp.checkpoints.checkpoint import Checkpoint
 from cl_interp.data.examples import Examples, TorchExamples
 from cl_interp.errors import InputError, require_one_of
 from cl_interp.models.axes import Axes
+from cl_interp.study.corrections import corrections_by_task
 from cl_interp.study.layout import SPLITS, Layout, Split
 from cl_interp.study.numbering import numbered_checkpoints
 from cl_interp.study.settings import StudySettings
 
 MAX_TASKS = 200
+HEAD, NEAREST_MEAN = CLASSIFIERS = ("head", "nearest_mean")
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class Task:
     test: Any
     classes: Sequence[int] | None = None
     """Its labels, in the order of the model's outputs. By default those of `test`, ascending."""
+
+
+@dataclass(frozen=True)
+class InitialData(Task):
+    """Data that the model could classify before the first task."""
+
+    class_names: Mapping[int, str] | Sequence[str] = field(default_factory=dict)
+    outputs: str | Sequence[int] | None = None
+    """As `Study.outputs`, if the initial model's own head knows these classes. By default a linear
+    probe on its features stands for what it knew."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,21 +59,36 @@ class Study(StudySettings):
     axes: Mapping[str, Axes] = field(default_factory=dict)
     """The axes of any sites for which those that are found by running are wrong."""
     classifier: str | Callable[..., Any] = "head"
-    """What predicts: the model's own "head", or a function from a checkpoint's `TrainingFeatures`
-    to a function from features, (image, width), to logits."""
+    """What predicts: the model's own "head"; the "nearest_mean" of normalised features; or a
+    function from a checkpoint's `TrainingFeatures` to a function from features to logits."""
+    prototypes: str | Tensor | Sequence[Tensor] | None = None
+    """The means for "nearest_mean", a row for each output: their name in the checkpoints, a matrix
+    for each task, or one for all. By default they are looked for, and else computed."""
+    bias_correction: Sequence[Sequence[Any]] | None = None
+    """For each checkpoint, `[scale, shift]` for its newest task's logits, or such a pair for each
+    task so far."""
+    forward_args: Mapping[str, Any] = field(default_factory=dict)
+    """Keyword arguments of the models' `forward`. One that takes a task is given it unasked."""
+    prompt_keys: Sequence[str] | None = None
+    """Patterns of the names of the weights that choose among prompts or adapters. By default they
+    are known by their usual names."""
     class_names: Mapping[int, str] | Sequence[str] = field(default_factory=dict)
     initial: Checkpoint | Callable[..., Any] | None = None
     """The model before the first task, which gets the checkpoint index -1."""
+    initial_data: "InitialData | None" = None
+    """What `initial` knew, on which it gets accounts of its own."""
     replay: Sequence[Any] | None = None
     """Ids of replayed training rows: one list, or a list for each task of what it replayed."""
     expected_accuracy: Sequence[Any] | None = None
     """Logged accuracies from 0 to 1: one for each task just learned, or the matrix's rows."""
+    expected_batch_size: int | None = None
+    """The size of the batches in which those were measured, for a model that depends on them."""
     preprocessing: str = "The inputs are as the data sets give them."
     """How the inputs were prepared, for the report to state."""
 
     def __post_init__(self) -> None:
         self.require_valid_settings()
-        for name, known in {"outputs": ("learned", "labels"), "classifier": ("head",)}.items():
+        for name, known in {"outputs": ("learned", "labels"), "classifier": CLASSIFIERS}.items():
             if isinstance(value := getattr(self, name), str):
                 require_one_of(name, value, known)
         if not 1 <= len(self.tasks) <= MAX_TASKS:
@@ -69,7 +97,8 @@ class Study(StudySettings):
         for task, (train, test) in enumerate((t.train, t.test) for t in self.tasks):
             if not all(hasattr(split, "__len__") and len(split) for split in (train, test)):
                 raise InputError(f"Task {task} needs training and test sets, indexable, not empty.")
-        _ = self.compared, self.layout
+        _ = self.compared, self.layout, self.corrections
+        self._require_consistent()
         if self.replayed:
             ids = {row for examples in self._examples["train"] for row in examples.ids.tolist()}
             if unknown := {row for rows in self.replayed for row in rows} - ids:
@@ -77,6 +106,24 @@ class Study(StudySettings):
                     f"The replayed row {min(unknown)} is in no task. Ids are the indices of "
                     "subsets of one data set, or else count through the tasks' training sets."
                 )
+
+    def _require_consistent(self) -> None:
+        if self.prototypes is not None and self.classifier != NEAREST_MEAN:
+            raise InputError(f'`prototypes` are for classifier = "{NEAREST_MEAN}".')
+        if isinstance(self.prototypes, list | tuple) and len(self.prototypes) != len(self.tasks):
+            raise InputError(
+                f"There are {len(self.prototypes)} sets of `prototypes` for {len(self.tasks)} "
+                "tasks."
+            )
+        if self.initial_data is not None and self.initial is None:
+            raise InputError("`initial_data` needs `initial`, the model before the first task.")
+
+    @cached_property
+    def corrections(self) -> list[Tensor] | None:
+        """For each checkpoint, the scale and shift of each task so far, (task, 2)."""
+        if self.bias_correction is None:
+            return None
+        return corrections_by_task(self.bias_correction, len(self.tasks))
 
     @cached_property
     def numbered(self) -> dict[int, Checkpoint]:
@@ -148,7 +195,7 @@ class Study(StudySettings):
         """For each task, the ids of the training rows that could be replayed while learning it."""
         if self.replay is None:
             return None
-        if not any(isinstance(x, Sequence) or getattr(x, "ndim", 0) for x in self.replay):
+        if not any(map(_is_list, self.replay)):
             return [[int(row) for row in self.replay]] * len(self.tasks)
         lists = [[int(row) for row in rows] for rows in self.replay]
         if len(lists) == len(self.tasks) - 1:
@@ -158,6 +205,19 @@ class Study(StudySettings):
         # Only an empty first list can be what task 0 replayed; otherwise each is a buffer as it
         # stood after its task.
         return [[], *lists[:-1]] if lists[0] else lists
+
+    def exemplars(self, task: int) -> list[int]:
+        """The ids of the training rows in the buffer as it stood after a task, as far as known."""
+        if self.replay is None or self.replayed is None:
+            return []
+        if task + 1 < len(self.tasks):
+            return self.replayed[task + 1]
+        last: Any = self.replay[-1] if len(self.replay) else None
+        return [int(row) for row in last] if _is_list(last) else self.replayed[task]
+
+
+def _is_list(entry: Any) -> bool:
+    return isinstance(entry, Sequence) or bool(getattr(entry, "ndim", 0))
 
 
 def _twice(labels: Sequence[int]) -> list[int]:

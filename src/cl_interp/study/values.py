@@ -17,7 +17,7 @@ from cl_interp.errors import suggest
 
 
 def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _lowered(value: Any) -> Any:

@@ -128,7 +128,7 @@ def check_rebuild(study: Study, dry_runs: Sequence[DryRun]) -> list[int]:
             "`scenario`, `tasks` and `outputs`. If they are right, set check = false."
         )
     for (checkpoint, task), logged in _logged(study).items():
-        if checkpoint == task:
+        if checkpoint == task and not dry_runs[task].info.per_image:
             _compare(
                 study, checkpoint, task, given[task], logged, _sampling(logged, dry_runs[task])
             )
@@ -150,8 +150,8 @@ def _compare(study: Study, index: int, task: int, ours: float, logged: float, sl
         raise InputError(
             f"{study.checkpoint(index).name} scores {ours:.1%} on task {task}, but "
             f"`expected_accuracy` says {logged:.1%}. It wants each task's own accuracy, not the "
-            f"mean over the tasks seen. {_SUSPECTS} Methods such as iCaRL and BiC log an accuracy "
-            "that needs more than the saved head."
+            f"mean over the tasks seen. {_SUSPECTS} For iCaRL's accuracy, set "
+            'classifier = "nearest_mean" under [model]; for that of BiC, `bias_correction`.'
         )
 
 

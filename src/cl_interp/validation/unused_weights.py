@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from cl_interp.checkpoints.names import is_head_or_copy, is_ignored, listing, outside_blocks
+from cl_interp.checkpoints.names import is_head_or_copy, is_matched, listing, outside_blocks
 from cl_interp.errors import InputError
 from cl_interp.keys import code_key, key_of
 from cl_interp.loading.loaded_study import LoadedStudy
@@ -35,7 +35,7 @@ def check_weights_matter(loaded: LoadedStudy, shards: Shards, dry_runs: list[Dry
 
         key = key_of([x.info.key for x in dry_runs[task - 1 : task + 1]], code_key(__name__))
         unused = shards.cached(key, find).meta["unused"]
-        if unused := [name for name in unused if not is_ignored(name, checkpoint.ignore)]:
+        if unused := [name for name in unused if not is_matched(name, checkpoint.ignore)]:
             raise InputError(
                 f"{checkpoint.name}: training changed {listing(unused)}, but those changes have no "
                 "effect on the logits. The model probably needs state that no state dict holds, "

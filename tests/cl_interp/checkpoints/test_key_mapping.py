@@ -134,7 +134,7 @@ def test_a_wrong_prefix_gets_a_suggestion():
         load(mammoth(1), nets.Mammoth, prefix="nett.")
 
 
-def test_a_dead_head_is_ignored_and_listed():
+def test_a_dead_head_is_matched_and_listed():
     loaded = load(pycil(1))
     assert outputs(loaded.model).shape[1] == 8
     assert_is_checkpoint(loaded, 1)
@@ -189,7 +189,7 @@ def test_lazy_layers_and_half_precision_files():
 
 
 @pytest.mark.parametrize("part", ["blocks.0.adapter.down.weight", "blocks.1.se.fc1.bias", "prompt"])
-def test_a_part_that_the_model_would_not_use_is_refused_unless_it_is_ignored(part):
+def test_a_part_that_the_model_would_not_use_is_refused_unless_it_is_matched(part):
     saved = contents_of({"model": under("net.", plain(1) | {part: torch.ones(2)})})
     with pytest.raises(InputError, match=f"does not use: {part}"):
         load_state(nets.Plain, saved, 1, None, lambda _: 0.0)

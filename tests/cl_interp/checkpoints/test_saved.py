@@ -69,7 +69,7 @@ def test_harmless_values_load_and_stay_unregistered(tmp_path, zipped):
 
 
 @pytest.mark.parametrize("factory", ["DER", "Plain"])
-def test_a_widening_backbone_is_refused(tmp_path, digits, factory):
+def test_one_branch_of_a_widening_backbone_is_refused(tmp_path, digits, factory):
     def der(task):
         state = under("fc.", layouts.junk(layouts.SEEN[task], nets.WIDTH * (task + 1)))
         for t in range(task + 1):
@@ -77,7 +77,7 @@ def test_a_widening_backbone_is_refused(tmp_path, digits, factory):
         return {"model_state_dict": state}
 
     study = save_run(tmp_path, digits, der, factory=factory)
-    with pytest.raises(InputError, match=r"width changes between checkpoints.*fc\.weight"):
+    with pytest.raises(InputError, match=r"`task` parameter"):
         cl_interp.record(study, out=tmp_path / "out")
 
 

@@ -132,10 +132,6 @@ def broken(change):
     return net
 
 
-def wider():
-    return nn.Sequential(nn.Linear(planted.FEATURES, 7), nn.Linear(7, 4))
-
-
 def scrambled():
     return broken(lambda net: net.head.weight.data.copy_(net.head.weight.data[[0, 0, 2, 2]]))
 
@@ -156,7 +152,6 @@ def reordered():
             {"checkpoints": [planted.Net(), broken(lambda n: n.embed.bias.data.fill_(torch.nan))]},
             "checkpoint 1.*NaN",
         ),
-        ({"checkpoints": [planted.Net(), wider()]}, "width changes"),
         (
             {"checkpoints": [scrambled(), scrambled()]},
             "2 of 2 checkpoints are no better than chance",

@@ -4,7 +4,7 @@ import pytest
 
 from cl_interp.features.account import CAUSES
 from cl_interp.report.sentences import headline, task_name
-from cl_interp.result_files.summary import average_forgetting
+from cl_interp.result_files.standard_metrics import average_forgetting
 
 
 def account(noise=0.02, **causes):

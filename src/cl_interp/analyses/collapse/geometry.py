@@ -32,6 +32,7 @@ def neural_collapse(moments: Moments, head: Float[Tensor, "group width"] | None 
         return Collapse()
     classes, norms = len(means), means.norm(dim=1)
     # Σ_B = Σ_k values_k² axes_k axes_kᵀ / K, so the two factors of K cancel.
+    axes = moments.along(axes)
     nc1 = ((axes @ moments.covariance * axes).sum(1) / values.square()).sum()
     units = means / norms[:, None]
     gaps = (units @ units.T + 1 / (classes - 1)).fill_diagonal_(0)

@@ -1,7 +1,7 @@
 """Collapse at every checkpoint, from the training images in the store, a shard at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from math import nan
 
@@ -33,16 +33,18 @@ from cl_interp.progress import progress
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
 
+_WIDEST_SCATTER = 1024
+
 
 def compute(context: Context, site: str, decay: float | None) -> Findings:
     """The tables `measures`, `classes`, `ranks` and `spectrum`."""
     parts: dict[str, list[pd.DataFrame]] = {}
     for checkpoint in progress(context.layout.tasks, "Measuring collapse", "checkpoints"):
         activations = _Activations(context, checkpoint, site)
-        seen = [activations.moments(task) for task in range(checkpoint + 1)]
+        seen = activations.moments([None] * (checkpoint + 1))
         measures = [*activations.measures("all", seen)]
         for images, masks in _buffer_subsets(context, checkpoint).items():
-            old = [activations.moments(task, mask) for task, mask in enumerate(masks)]
+            old = activations.moments(masks)
             measures += activations.measures(images, old, masks)
         tables = {"measures": pd.DataFrame(measures), "classes": activations.classes(seen)}
         for name, table in (tables | _ranks(seen)).items():
@@ -85,12 +87,24 @@ class _Activations:
             rows = slice(start, start := start + len(stored))
             yield [x.to(self.context.device) for x in (stored.mean(1), values[rows])]
 
-    def moments(self, task: int, mask: Tensor | None = None) -> Moments:
-        batches, count = (
-            self.batches(task, mask, self._places(task)),
-            len(self.layout.classes[task]),
+    def moments(self, masks: Sequence[Tensor | None]) -> list[Moments]:
+        """Those of each task's rows in its mask. NC1 needs the scatter only within the span of the
+        means, which at a wide site is worth a second pass."""
+
+        def of(task: int, basis: Tensor | None) -> Moments:
+            batches = self.batches(task, masks[task], self._places(task))
+            count = len(self.layout.classes[task])
+            return pooled(class_moments(h, y, count, basis) for h, y in batches)
+
+        width, tasks, basis = (
+            self.context.width(self.checkpoint, self.site),
+            range(len(masks)),
+            None,
         )
-        return pooled(class_moments(h, y, count) for h, y in batches)
+        if width > _WIDEST_SCATTER:
+            no_axes = torch.zeros(width, 0, dtype=torch.float64, device=self.context.device)
+            basis = torch.linalg.qr(torch.cat([of(task, no_axes).means for task in tasks]).T).Q
+        return [of(task, basis) for task in tasks]
 
     def means(self, task: int) -> Tensor:
         """The class means alone, which cost far less. They are NaN for a class with no image."""

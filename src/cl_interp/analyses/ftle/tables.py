@@ -33,7 +33,7 @@ def compute(
     network_of = lru_cache(maxsize=1)(context.network)
 
     def exponents(checkpoint: int, task: int, rows: Tensor) -> dict[str, Tensor]:
-        network = network_of(checkpoint)
+        network = network_of(checkpoint, task)
         inputs = network.placed(context.inputs(task, "test", rows.tolist()))
         # Two graphs of the whole network are held, where a plain pass holds one layer.
         batch_size = max(2, network.batch_size // 4)

@@ -14,6 +14,7 @@ from cl_interp.analyses.moments import ratio
 from cl_interp.analyses.ntk.boundary import Boundary
 from cl_interp.analyses.ntk.drift import Modes, agreement, principal_angles, vulnerable_rank
 from cl_interp.analyses.ntk.settings import Settings
+from cl_interp.errors import InputError
 from cl_interp.metrics import margin
 from cl_interp.progress import progress
 from cl_interp.store.context import Context
@@ -28,6 +29,7 @@ def compute(context: Context, settings: Settings) -> Findings:
     a single task. `checkpoint` is always the one before the boundary."""
     if len(context.layout.tasks) == 1:
         return Findings()
+    _require_one_network(context)
     parts = defaultdict(list)
     jobs = list(product(dict.fromkeys(settings.kernels), context.layout.tasks[:-1]))
     after = None
@@ -39,6 +41,16 @@ def compute(context: Context, settings: Settings) -> Findings:
         if kind == settings.kernels[0]:
             parts["assumptions"].append(pd.DataFrame([_assumptions(boundary)]))
     return Findings({name: pd.concat(frames, ignore_index=True) for name, frames in parts.items()})
+
+
+def _require_one_network(context: Context) -> None:
+    """A tangent kernel is that of one function of one set of weights."""
+    widths = {context.width(checkpoint) for checkpoint in context.layout.tasks}
+    if len(widths) > 1 or context.manifest.checkpoints[0].told_task:
+        cause = "widens from task to task" if len(widths) > 1 else "is told each image's task"
+        raise InputError(
+            f'The NTK forecast does not apply to a model that {cause}. Leave "ntk" out.'
+        )
 
 
 def _forecasts(boundary: Boundary) -> Named:

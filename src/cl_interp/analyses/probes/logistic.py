@@ -53,6 +53,19 @@ def fit_probe(
     return Head(weight, bias)
 
 
+def fit_standardised_probe(
+    features: Float[Tensor, "image width"],
+    targets: Int[Tensor, " image"],
+    outputs: int | None = None,
+    c: float = 100.0,
+) -> Head:
+    """A probe whose `c` is that for features of unit variance, so their scale does not matter."""
+    # The median, which one huge row cannot move.
+    scale = float((features - features.median(0).values).square().mean(1).median()) ** 0.5 or 1.0
+    head = fit_probe(features / scale, targets, outputs, c=c)
+    return Head(head.weight / scale, head.bias)
+
+
 def _minimise(x: Tensor, places: Tensor, classes: int, ridge: float, tolerance: float) -> Tensor:
     """The weights of least mean cross-entropy plus ridge. The last column, the bias, is free."""
     penalties = x.new_full((x.shape[1],), ridge)

@@ -29,7 +29,7 @@ def draw(findings: Findings) -> Section:
         blocks.append(_sites(last[last.task < last.checkpoint]))
     if (sampled := last[last.fitted_on < last.available]).size:
         blocks.append(
-            f"To stay within memory, probes were fitted on as few as "
+            f"To stay within time and memory, probes were fitted on as few as "
             f"{(sampled.fitted_on / sampled.available).min():.0%} of the training images."
         )
     if "repair" in tables:
@@ -49,25 +49,30 @@ def _finding(final: pd.DataFrame) -> str:
             f"With one task nothing can be forgotten. The network scores "
             f"{final.network.mean():.1%}, and a refitted linear probe {final.probe.mean():.1%}."
         )
-    old = final.iloc[:-1][["network", "probe", "shallow", "deep"]].mean()
+    old = final.iloc[:-1][["network", "probe", "shallow", "deep", "deep_controlled"]].mean()
     if old.shallow < 0.01:
         verdict = "The network forgot next to nothing"
     elif old.probe - old.network <= old.shallow / 2:
         verdict = "A new linear head would win back at most half of what the network forgot"
-    elif old.deep < old.shallow / 2:
+    elif old.deep_controlled < old.shallow / 2:
         verdict = "Most of what the network forgot is still in its features"
     else:
         verdict = "The features lost ground too, but a new linear head would win much back"
-    shallow, deep = (shown(100 * points, ".1f") for points in (old.shallow, old.deep))
+    shallow, deep, own = (
+        shown(100 * x, "z.1f") for x in (old.shallow, old.deep, old.deep_controlled)
+    )
     return (
-        f"{verdict}. On old tasks it lost {shallow} points and ends at {old.network:.1%}; a linear "
-        f"probe refitted on their training images lost {deep} and ends at {old.probe:.1%}."
+        f"{verdict}. Averaged over old tasks, it lost {shallow} points and ends at "
+        f"{old.network:.1%}. A linear probe refitted on all training images ends at "
+        f"{old.probe:.1%}, and {own} points below one on the backbone as it was when the task was "
+        "learned: that is deep forgetting. Counting what more classes cost as well, it lost "
+        f"{deep}."
     )
 
 
 def _over_time(accuracy: pd.DataFrame) -> Figure:
     old = accuracy[accuracy.task < accuracy.checkpoint]
-    names = {"shallow": "network (shallow)", "deep": "probe (deep)"}
+    names = {"shallow": "network (shallow)", "deep": "probe (deep, and more classes)"}
     table = old.melt("checkpoint", list(names)).eval("points = 100 * value")
     figure = lines(
         table.assign(line=table.variable.map(names)),
