@@ -24,6 +24,8 @@ nav:
       - report.md
       - study-file.md
       - checkpoints.md
+      - frameworks.md
+      - arrays.md
       - python.md
       - analyses.md
       - crosscoders.md

@@ -12,6 +12,7 @@ import torch
 import typer
 from nbclient import NotebookClient
 from pydantic import TypeAdapter
+from torch.utils.data import ConcatDataset, DataLoader
 
 import cl_interp
 from cl_interp.checkpoints.contents import read_contents
@@ -94,7 +95,7 @@ def test_the_transform_on_the_study_file_page():
 def test_the_avalanche_recipe_saves_files_that_load():
     strategy = SimpleNamespace(model=planted.Net(), train=lambda experience: None)
     run_examples(
-        "checkpoints.md",
+        "frameworks.md",
         torch=torch,
         strategy=strategy,
         benchmark=SimpleNamespace(train_stream="ab"),
@@ -102,7 +103,19 @@ def test_the_avalanche_recipe_saves_files_that_load():
     assert read_contents(Path("task1.pt")).tensors.keys() == strategy.model.state_dict().keys()
 
 
-@pytest.mark.parametrize("page", ["study-file.md", "checkpoints.md"])
+def test_the_script_on_the_arrays_page_saves_a_study():
+    save, tasks = run_examples("arrays.md")["save_arrays"], planted.tasks(100, 50)
+    splits = (ConcatDataset(getattr(task, split) for task in tasks) for split in ("train", "test"))
+    loaders, nets = [DataLoader(x, 64) for x in splits], [planted.Net(), planted.damaged("drift")]
+    for task, net in enumerate(nets):
+        save(f"task{task}.npz", net, net.head, *loaders)
+    Path("study.toml").write_text(blocks("arrays.md", "toml")[0])
+    x, y = tasks[0].test.tensors
+    accuracy = (nets[1](x).argmax(1) == y).double().mean()
+    assert cl_interp.record("study.toml", "out").accuracy()[1][0] == accuracy
+
+
+@pytest.mark.parametrize("page", ["study-file.md", "checkpoints.md", "frameworks.md"])
 def test_each_study_file_or_part_of_one_is_valid(page):
     rest = {"scenario": "class", "checkpoints": "*.pt", "data": {"source": "data"}}
     assert [

@@ -89,9 +89,9 @@ def draft(
         *_classifier(last),
         '# outputs = "labels"  # if output j is label j, and not the j-th class in `tasks`',
         "",
+        *(["[replay]", "buffer = true", ""] if saved_buffer(last) else []),
         "[data]",
         *_data(known, guessed_vit=model[0].endswith(_GUESSED_VIT)),
-        *(["", "[replay]", "buffer = true"] if saved_buffer(last) else []),
     ]
     return "\n".join(lines) + "\n"
 

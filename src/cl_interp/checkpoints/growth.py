@@ -30,6 +30,9 @@ def match_members(model: nn.Module, tensors: Mapping[str, Tensor], task: int) ->
             if _is_per_task(path, len(saved), task):
                 _set_members(module, saved, under(tensors, start))
         _add_numbered_buffers(module, under(tensors, start) if module._buffers else {})
+        for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
+            if start + name in tensors:  # It was saved beside the state dict, as RanPAC's must be.
+                module.register_buffer(name, vars(module).pop(name))
         for name in [name for name, value in vars(module).items() if value is None]:
             if (layer := _linear(under(tensors, f"{start}{name}."))) is not None:
                 setattr(module, name, layer)

@@ -9,6 +9,7 @@ from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded
 from cl_interp.loading.classifier import TrainingFeatures, correct_bias, predict_with
 from cl_interp.loading.nearest_mean import nearest_mean
 from cl_interp.models.arguments import task_parameter, with_arguments
+from cl_interp.models.methods import expose_method
 from cl_interp.models.model import Model
 from cl_interp.models.readouts import Head
 from cl_interp.study.study import HEAD, Study
@@ -110,6 +111,7 @@ class Predictor:
 
     def _built(self, task: int) -> Model:
         study = self.study
+        expose_method(self.loaded.model, study.head or "")
         model = self._wrapped(view_of(self.loaded.model, study, task, self.example_inputs))
         if study.classifier != HEAD:
             self._replaced[task] = model.head

@@ -32,7 +32,7 @@ def _series(model: Model) -> Iterator[list[str]]:
     series: dict[tuple[str, str], list[str]] = {}
     for site in model.shapes:
         if numbered := re.fullmatch(r"([\w.]*?)\d+(#\d+)?", site):
-            series.setdefault((numbered[1], numbered[2]), []).append(site)
+            series.setdefault((numbered[1], numbered[2] or ""), []).append(site)
 
     def level(name: tuple[str, str]) -> tuple[int, int, int]:
         return name[0].rstrip(".").count("."), -len(series[name]), -list(series).index(name)

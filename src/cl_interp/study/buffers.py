@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cl_interp.checkpoints.contents import read_contents
 from cl_interp.checkpoints.method_state import saved_buffer
+from cl_interp.data.examples import Examples
 from cl_interp.errors import InputError
 from cl_interp.study.study import Task
 
@@ -18,37 +19,37 @@ _SAME = 0.02
 another JPEG encoding."""
 
 
-def buffered_rows(files: Sequence[Path], tasks: Sequence[Task]) -> list[list[int]]:
-    """For each checkpoint, the ids of the training rows in its buffer."""
+def buffered_rows(files: Sequence[Path], tasks: Sequence[Task]) -> list[list[int]] | None:
+    """For each checkpoint, the ids of the training rows in its buffer. None if some of the
+    images are not among those rows, as when they were stored augmented."""
     buffers = [_signatures(_images(file)) for file in files]
     wanted, places = torch.cat(buffers).unique(dim=0, return_inverse=True)
     nearest, ids = torch.full((len(wanted),), torch.inf), torch.zeros(len(wanted), dtype=torch.long)
     for examples in (task.train for task in tasks):
         for rows in torch.arange(len(examples)).split(_ROWS_AT_ONCE):
-            known = _signatures(examples.colours(examples.read(rows.tolist()).inputs))
+            known = _signatures(_colours(examples, rows.tolist()))
             if known.shape[1] != wanted.shape[1]:
-                raise InputError(
-                    "[replay]: the buffer's images have other channels than the data's."
-                )
+                return None
             distances, best = torch.cdist(wanted, known).min(1)
             ids = torch.where(distances < nearest, examples.ids[rows][best], ids)
             nearest = nearest.minimum(distances)
-    if strangers := int((nearest > _SAME * wanted.shape[1] ** 0.5).sum()):
-        raise InputError(
-            f"[replay]: {strangers} of the {len(wanted)} images in the checkpoints' buffers are "
-            "not among the tasks' training images. Check `source`, `tasks`, `size` and `resize`, "
-            "or leave [replay] out."
-        )
+    if (nearest > _SAME * wanted.shape[1] ** 0.5).any():
+        return None
     return [own.unique().tolist() for own in ids[places].split(list(map(len, buffers)))]
 
 
+def _colours(examples: Examples, rows: list[int]) -> Tensor:
+    inputs = examples.read(rows).inputs
+    return inputs if (pictures := examples.pictures(rows, inputs)) is None else pictures
+
+
 def _images(file: Path) -> Tensor:
-    if (buffer := saved_buffer(read_contents(file))) is None or buffer[0].ndim != 4:
-        raise InputError(
-            f"[replay] has `buffer = true`, but {file.name} holds no buffer of images."
-        )
+    if (buffer := saved_buffer(read_contents(file))) is None:
+        raise InputError(f"[replay] has `buffer = true`, but {file.name} holds no buffer.")
     return buffer[0]
 
 
-def _signatures(images: Float[Tensor, "image colour y x"]) -> Float[Tensor, "image value"]:
+def _signatures(images: Float[Tensor, "image *shape"]) -> Float[Tensor, "image value"]:
+    if images.ndim != 4:
+        return images.float().flatten(1)
     return torch.nn.functional.adaptive_avg_pool2d(images.float(), _SIDE).flatten(1)

@@ -58,6 +58,11 @@ def _of_checkpoints(table: StudyFile, folder: Path) -> Study:
         uncapped, _, _ = _tasks(replace(table, data=whole), architecture, folder, None)
         options["replay"] = buffered_rows(series, uncapped)
     tasks, class_names, description = _tasks(table, architecture, folder, options["replay"])
+    if table.replay and options["replay"] is None:
+        description += (
+            " The images in the checkpoints' buffers are not all among the training images, so the "
+            "analyses of replay are left out."
+        )
     if "outputs" not in model.model_fields_set:
         by_name = _outputs_by_name(series[-1], tasks, class_names, table.scenario)
         options["outputs"] = by_name or model.outputs

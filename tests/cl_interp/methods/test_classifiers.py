@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 import cl_interp
 from cl_interp import InputError
 from cl_interp.checkpoints.inspection import describe
+from cl_interp.checkpoints.saved import load_weights
 from tests.cl_interp import planted
 from tests.cl_interp.checkpoints import nets
 from tests.cl_interp.data import digits as data
@@ -93,6 +94,29 @@ def test_the_account_goes_through_fixed_vectors_after_a_projection(tmp_path, as_
     result = run(tmp_path, models, scenario="task")
     (account,) = result.summary["accounts"]
     assert account["causes"]["readout"] == 0 and account["causes"]["degradation"] > 0.3
+
+
+class Reweighted(nn.Linear):
+    def twice(self, h):
+        return 2 * self.forward(h)
+
+
+class CallsAMethod(planted.Net):
+    def forward(self, x):
+        return self.head.twice(self.embed(x))
+
+
+def test_a_head_may_be_a_method(tmp_path):
+    model = CallsAMethod()
+    model.head.__class__ = Reweighted
+    context = cl_interp.record(study([model] * 2, head="head.twice"), tmp_path)
+    torch.testing.assert_close(context.head(0).weight, 2 * model.head.weight)
+
+
+def test_a_tensor_that_was_saved_beside_the_state_dict_is_loaded():
+    model, saved = planted.Net(), planted.Net().state_dict() | {"W_rand": torch.ones(2, 3)}
+    model.W_rand = torch.zeros(2, 3)
+    assert load_weights(model, saved, 0).model.W_rand.all()
 
 
 def test_a_model_that_returns_features_is_read_by_given_vectors(tmp_path):
