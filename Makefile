@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Without cached bytecode, every start compiles torch anew.
 unexport PYTHONDONTWRITEBYTECODE
+export DENO_NO_UPDATE_CHECK := 1
 
 .PHONY: demo test check docs
 
@@ -10,10 +11,13 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -q
+	$(BIN)/deno test --quiet
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/deno lint
+	$(BIN)/deno fmt --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

@@ -23,6 +23,7 @@ _HOMES = {
     "TrainingFeatures": "loading.classifier",
     "array_study": "study.arrays",
     "compare": "comparison",
+    "export": "exporting",
     "read_study": "study.file",
     "record": "pipeline",
     "run": "pipeline",

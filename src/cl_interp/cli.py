@@ -57,7 +57,10 @@ def exits_cleanly() -> Iterator[None]:
 
 
 def _announce(result: Any, out: Path) -> None:
-    print(f"{result.sections[0].finding}\nReport: {out / 'report.html'}")
+    from cl_interp.report.overview import overview
+
+    lines = [result.sections[0].finding, *overview(result).remedies]
+    print(*lines, f"Report: {out / 'report.html'}", sep="\n")
 
 
 def _add_stage(name: str) -> None:
@@ -117,6 +120,20 @@ def compare(
         from cl_interp import comparison
 
         print(f"{comparison.compare(runs, out).finding}\nReport: {out / 'report.html'}")
+
+
+@app.command()
+def export(
+    folder: Annotated[Path, typer.Argument(help="The folder of a finished run or comparison.")],
+    out: Annotated[Path | None, typer.Option(help="By default, export/ in that folder.")] = None,
+    width: Annotated[float, typer.Option(help="The figures' width, in inches.")] = 3.25,
+) -> None:
+    """Write the figures as SVG and PDF, and the tables as CSV and LaTeX."""
+    with exits_cleanly():
+        from cl_interp import exporting
+
+        files = exporting.export(folder, out, width)
+        print(f"Wrote {len(files)} files into {files[0].parent}. captions.txt describes them.")
 
 
 def main() -> None:

@@ -1,9 +1,11 @@
 """Several finished runs side by side: which cause does a method remove?"""
 
+import json
 import math
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -19,7 +21,7 @@ from cl_interp.report.page import Block, Figure, Section, Table, page
 from cl_interp.report.publishing import publish_page
 from cl_interp.report.units import POINTS, amount, factor
 from cl_interp.result_files.description import Units
-from cl_interp.result_files.summary import FORMAT, read_summary
+from cl_interp.result_files.summary import FORMAT, SUMMARY, read_summary
 from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST
 
@@ -62,30 +64,55 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     each = pd.DataFrame(_row(summary, site, quantities) for summary in summaries).set_axis(
         pd.Index(names, name="run")
     )
-    methods = pd.Index([_SEED.sub("", name).strip("/_-") or "all" for name in names], name="method")
+    comparison = _comparison(each, site, causes, units, _mismatches(names, summaries))
+    if out is not None:
+        saved = {"runs": each.reset_index().to_dict("records")}
+        saved |= {"metric": units.model_dump(), "cautions": _mismatches(names, summaries)}
+        _write(comparison, site, saved, Folder(out))
+    return comparison
+
+
+def load_comparison(folder: Path) -> Comparison | None:
+    """The comparison that was written into a folder, or None if that holds something else."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / SUMMARY).read_bytes())
+        # Format 1 has only the methods, which then stand for their runs.
+        each = pd.DataFrame(saved.get("runs") or saved["methods"]).rename(columns={"method": "run"})
+        each = each.set_index("run").drop(columns="runs", errors="ignore").astype(float)
+        causes = [x for x in each if f"{x}_noise" in each and x != "lost"]
+        units = Units(**saved.get("metric", {}))
+        return _comparison(each, saved["site"], causes, units, saved.get("cautions", []))
+    return None
+
+
+def _comparison(
+    each: pd.DataFrame, site: str, causes: list[str], units: Units, cautions: list[str]
+) -> Comparison:
+    """From a row for each run."""
+    quantities = ["lost", *causes]
+    methods = pd.Index([_SEED.sub("", x).strip("/_-") or "all" for x in each.index], name="method")
     table = each.groupby(methods, sort=False).apply(_pooled, quantities)
     verdicts = [_verdict(table, method, causes, units) for method in table.index[1:]]
     finding, *others = verdicts or [_alone(table, units)]
-    shown = (100 * each[_ACCURACIES]).join(factor(units) * each[quantities])
-    finding = " ".join([*_mismatches(names, summaries), finding, *_ranking(table)])
+    shown = (100 * each.reindex(columns=_ACCURACIES)).join(factor(units) * each[quantities])
+    finding = " ".join([*cautions, finding, *_ranking(table)])
     blocks: list[Block | str] = [
         *others,
         Figure(
             stacked_causes(table, "method", causes, units=units),
             f"{units.name.capitalize()} lost at the site {site}, by cause, averaged over old "
             "tasks: a method removes the colours that shrink.",
+            name="methods",
         ),
         Table(
             shown.reset_index(),
             f"Each run, with losses in {units.unit}. First accuracy is on each task as it was "
             "learned: a method that learns less has less to lose.",
             dict.fromkeys(each.columns, ".1f" if units.unit == POINTS.unit else ".3f"),
+            name="runs",
         ),
     ]
-    comparison = Comparison(finding, table.reset_index(), Section("Finding", finding, blocks))
-    if out is not None:
-        _write(comparison, site, Folder(out))
-    return comparison
+    return Comparison(finding, table.reset_index(), Section("Finding", finding, blocks))
 
 
 def _shared_units(summaries: list[dict[str, Any]]) -> Units:
@@ -190,8 +217,8 @@ def _mismatches(names: list[str], summaries: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def _write(comparison: Comparison, site: str, folder: Folder) -> None:
+def _write(comparison: Comparison, site: str, saved: dict[str, Any], folder: Folder) -> None:
     if (folder.path / MANIFEST).exists():
         raise InputError(f"{folder.path} holds a run. Choose another folder for the comparison.")
     summary = {"format": FORMAT, "site": site, "methods": comparison.table.to_dict("records")}
-    publish_page(folder, page("Runs compared", [comparison.section]), summary)
+    publish_page(folder, page("Runs compared", [comparison.section]), summary | saved)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 from jaxtyping import Float
@@ -13,15 +14,19 @@ from torch import Tensor
 from cl_interp.accounts.pair import Pair, PairId
 from cl_interp.analyses.registry import built_in
 from cl_interp.attribution.reference_sae import reference_recovery
-from cl_interp.attribution.stage import load_latents
+from cl_interp.attribution.stage import load_on_images
+from cl_interp.catalogue import images
+from cl_interp.catalogue.stage import site_entries
 from cl_interp.dictionaries.dictionary import Dictionary
 from cl_interp.dictionaries.stage import load_dictionary
 from cl_interp.errors import InputError
 from cl_interp.loading.loaded_study import LoadedStudy
 from cl_interp.models.sites import FEATURES
-from cl_interp.report.page import Section, figures_in, notebook_frame, page
+from cl_interp.report.explorer import View, report, single_view
+from cl_interp.report.page import Section, figures_in, notebook_frame
+from cl_interp.report.page_data import about_feature, about_image
 from cl_interp.report.saved_sections import restored_section
-from cl_interp.report.sections import report_sections
+from cl_interp.report.sections import Sections, report_sections
 from cl_interp.result_files.description import AnalysisInfo
 from cl_interp.result_files.saved import REPORT, SavedResult
 from cl_interp.store.context import Context
@@ -54,9 +59,13 @@ class Result(SavedResult):
         return Context(self.run.manifest, Shards(self.folder / SHARDS), self.loaded, findings)
 
     @cached_property
+    def _sections(self) -> Sections:
+        return report_sections(self, [self._section(x) for x in self.run.analyses])
+
+    @cached_property
     def sections(self) -> list[Section]:
         """The report's sections. Each displays in a notebook."""
-        return report_sections(self, [self._section(x) for x in self.run.analyses])
+        return self._sections.in_order()
 
     @cached_property
     def figures(self) -> dict[str, list[Any]]:
@@ -67,10 +76,39 @@ class Result(SavedResult):
         """The report."""
         if self.description is None and (self.folder / REPORT).is_file():
             return (self.folder / REPORT).read_text("utf-8")
-        return page("What was forgotten, and how", self.sections)
+        return report(self, self._sections)
 
     def _repr_html_(self) -> str:
         return notebook_frame(self.html())
+
+    def feature(self, feature: int, site: str = FEATURES) -> View:
+        """The report's view of one feature."""
+        known = self.catalogue.features
+        if not ((known.site == site) & (known.feature == feature)).any():
+            raise InputError(
+                f"There is no feature {feature} at {site!r}. `result.catalogue.features` lists "
+                "them."
+            )
+        address = f"#/feature/{quote(site, safe='')}/{feature}"
+        return single_view(self, about_feature(self.catalogue, site, feature), address)
+
+    def image(self, task: int, row: int) -> View:
+        """The report's view of the image at a position in a task's test split. One that the report
+        does not keep is read from the store."""
+        if task not in self.run.manifest.distinct_tasks:
+            raise InputError(f"There is no task {task}: {self.run.manifest.distinct_tasks}.")
+        if not 0 <= row < (count := self.run.tasks[task].test_images):
+            raise InputError(f"Task {task}'s test images are rows 0 to {count - 1}, not {row}.")
+        wanted, catalogue = pd.DataFrame({"task": [task], "row": [row]}), self.catalogue
+        image, features = (
+            x[(x.task == task) & (x.row == row)]
+            for x in (catalogue.images, catalogue.image_features)
+        )
+        if image.empty:
+            observed = {site: {task: keys[task]} for site, keys in self.run.observed.items()}
+            image = images.image_table(self.context, wanted)
+            features = images.image_features(site_entries(self.context, observed), wanted)
+        return single_view(self, about_image(catalogue, image, features), f"#/image/{task}/{row}")
 
     def latents(
         self, task: int, site: str = FEATURES, after: int | None = None
@@ -78,7 +116,7 @@ class Result(SavedResult):
         """The features' values on the task's test images; at an inner site, means over
         positions."""
         key = dict(self.run.latents)[self._pair(task, site, after).id]
-        return load_latents(self.context, key)
+        return load_on_images(self.context, key).latents.to_dense()
 
     def directions(
         self, task: int, site: str = FEATURES, after: int | None = None

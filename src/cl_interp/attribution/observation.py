@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from cl_interp.accounts.pair import Pair
 from cl_interp.attribution.blame import Attribution
@@ -22,6 +23,8 @@ class Observation:
     """Sparse. At an inner site, means over positions."""
     blame: Float[Tensor, "image feature"]
     """Sparse: the fall in each feature's part of each image's margin."""
+    class_support: Float[Tensor, "2 label feature"]
+    """Each feature's mean part of the margin of each of the task's classes, in their order."""
     frequency: Float[Tensor, " feature"]
     """The share of the images, or of their positions, on which each feature fires."""
     fvu: Float[Tensor, " 2"]
@@ -40,6 +43,12 @@ def observe(pair: Pair, dictionary: Dictionary, attribution: Attribution) -> Obs
     change = direction_changes(pair, dictionary, a, b)
     latents, blame, firing = [], [], torch.zeros_like(dictionary.scale)
     error, energy, spliced, changed = *phi.new_zeros(3, 2), 0.0
+    labels = pair.store.rows(pair.task, "test").labels
+    members = (labels == torch.tensor(pair.store.layout.classes[pair.task])[:, None]).to(phi)
+    members, class_support = (
+        normalize(members, p=1),
+        phi.new_zeros(2, len(members), len(dictionary)),
+    )
     for rows, h in pair.test_batches(sorted({a, b, *dictionary.encoder.reads})):
         z, y, counted = dictionary.encode(h), targets[rows], torch.isin(rows, typical)
         latents.append(z.mean(1).to_sparse())
@@ -51,7 +60,9 @@ def observe(pair: Pair, dictionary: Dictionary, attribution: Attribution) -> Obs
             error[end] += (h[s] - mean - explained)[counted].square().sum()
             if readout := pair.readouts.get(s):
                 (gradient,) = margin_gradients(pair.metric, readout, h[s], y, pair.choices(s))
-                fall += (1 if s == a else -1) * support(z, phi[s], gradient)
+                part = support(z, phi[s], gradient)
+                fall += -part if end else part
+                class_support[end] += members[:, rows] @ part
                 spliced[end] += pair.metric.score(
                     readout(mean + explained), y, pair.choices(s)
                 ).sum()
@@ -65,6 +76,7 @@ def observe(pair: Pair, dictionary: Dictionary, attribution: Attribution) -> Obs
     return Observation(
         torch.cat(latents).coalesce(),
         torch.cat(blame).coalesce(),
+        class_support,
         firing / images,
         error / energy,
         spliced / images if pair.readouts else spliced.fill_(torch.nan),

@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 
 import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from cl_interp.accounts.pair import Pair, PairId
 from cl_interp.attribution.blame import attribute
 from cl_interp.attribution.feature_table import feature_table
 from cl_interp.attribution.image_tables import confusion_table, image_table
 from cl_interp.attribution.observation import Observation, observe
+from cl_interp.attribution.on_images import OnImages
 from cl_interp.attribution.restoration import restore
 from cl_interp.attribution.top_examples import top_example_table
 from cl_interp.devices import Team
@@ -22,9 +21,10 @@ from cl_interp.dictionaries.stage import load_dictionary
 from cl_interp.features.blame import SHOWN
 from cl_interp.features.stability import STABLE
 from cl_interp.keys import code_key, key_of
+from cl_interp.metrics import Metric
 from cl_interp.progress import progress
 from cl_interp.store.findings import Findings
-from cl_interp.store.shards import Shard
+from cl_interp.store.site import Site
 from cl_interp.store.store import Store
 
 
@@ -59,7 +59,7 @@ class PairFeatures:
     tables: FeatureTables
     coverage: Coverage
     latents: str
-    """The key for `load_latents`."""
+    """The key for `load_on_images`."""
 
 
 def measure_features(
@@ -72,29 +72,31 @@ def measure_features(
         key, shards = keys[pair.id], pair.store.shards
         if key not in shards or _latents_key(key) not in shards:
             # A fresh pair, whose readouts do not keep models in memory afterwards.
-            findings, latents = _measure(
-                replace(pair), load(pair.site, dictionaries[pair.site.name])
-            )
+            findings, seen = _measure(replace(pair), load(pair.site, dictionaries[pair.site.name]))
             shards.cached(key, findings.to_shard)
-            shards.cached(_latents_key(key), partial(_sparse_shard, latents))
+            shards.cached(_latents_key(key), OnImages.of(seen).to_shard)
     team.wait()
     return {pair.id: _read(pair.store, keys[pair.id]) for pair in pairs}
 
 
-def load_latents(store: Store, key: str) -> Float[Tensor, "image feature"]:
-    """The features' values on the old task's test images, averaged over positions."""
-    shard = store.shard(key)
-    latents = torch.zeros(shard.meta["shape"])
-    return latents.index_put_(tuple(shard.tensors["indices"]), shard.tensors["values"])
+def load_on_images(store: Store, key: str) -> OnImages:
+    """The features on the old task's test images."""
+    return OnImages.from_shard(store.shard(key))
+
+
+def observe_alone(site: Site, task: int, dictionary: str, metric: Metric) -> str:
+    """The key for `load_on_images` of a task that no pair is about, such as the last."""
+    pair = Pair(site, task, task, metric)
+    key = key_of(pair.key, dictionary, code_key(__name__))
+    if key not in site.store.shards:
+        loaded = load_dictionary(site, dictionary)
+        seen = observe(pair, loaded, attribute(pair, loaded))
+        site.store.shards.write(key, OnImages.of(seen).to_shard())
+    return key
 
 
 def _latents_key(key: str) -> str:
     return key_of(key, "latents")
-
-
-def _sparse_shard(latents: Tensor) -> Shard:
-    tensors = {"indices": latents.indices(), "values": latents.values()}
-    return Shard(tensors, {"shape": list(latents.shape)})
 
 
 def _read(store: Store, key: str) -> PairFeatures:
@@ -102,7 +104,7 @@ def _read(store: Store, key: str) -> PairFeatures:
     return PairFeatures(FeatureTables(**found.tables), Coverage(**found.summary), _latents_key(key))
 
 
-def _measure(pair: Pair, dictionary: Dictionary) -> tuple[Findings, Tensor]:
+def _measure(pair: Pair, dictionary: Dictionary) -> tuple[Findings, Observation]:
     attribution = attribute(pair, dictionary)
     seen = observe(pair, dictionary, attribution)
     tables = FeatureTables(
@@ -118,7 +120,7 @@ def _measure(pair: Pair, dictionary: Dictionary) -> tuple[Findings, Tensor]:
         tables = replace(tables, restoration=restored.curves, specificity=restored.specificity)
     before, after = seen.spliced.tolist()
     coverage = Coverage(float(seen.fvu.nanmean()), before, after, seen.changed)
-    return Findings(vars(tables), asdict(coverage)), seen.latents
+    return Findings(vars(tables), asdict(coverage)), seen
 
 
 def _dictionary_table(dictionary: Dictionary, seen: Observation) -> pd.DataFrame:

@@ -1,5 +1,8 @@
 """Top-activating examples: the test images that excite a feature most, and where in them it is."""
 
+import math
+from collections.abc import Sequence
+
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
@@ -7,6 +10,7 @@ from torch import Tensor
 
 from cl_interp.accounts.pair import Pair
 from cl_interp.dictionaries.dictionary import Dictionary
+from cl_interp.store.site import Site
 
 IMAGES = 8
 
@@ -29,12 +33,31 @@ def top_example_table(
         for row, value in zip(rows, values, strict=True)
         if value > 0
     ]
-    grid, by_position = pair.site.info.grid, dictionary.tokens not in ("class", "pooled")
-    if faces and grid and by_position and pair.site.info.positions > 1:
-        for rows, h in pair.site.whole(pair.task, "test", top.indices.unique().cpu(), pair.ends):
-            place = {row: i for i, row in enumerate(rows.tolist())}
-            for name, s in zip(("heat_before", "heat_after"), pair.ends, strict=True):
-                heat = dictionary.predict(h[s], s)[:, -grid[0] * grid[1] :]
-                for face in (face for face in faces if face["row"] in place):
-                    face[name] = heat[place[face["row"]], :, face["feature"]].tolist()
-    return pd.DataFrame(faces)
+    table = pd.DataFrame(faces)
+    if faces and has_heat_maps(pair.site):
+        maps = heat_maps(pair.site, dictionary, pair.task, pair.ends, table)
+        table["heat_before"], table["heat_after"] = maps.tolist()
+    return table
+
+
+def has_heat_maps(site: Site) -> bool:
+    """Whether the site's dictionary reads a grid of positions."""
+    by_position = site.store.manifest.tokens not in ("class", "pooled")
+    return site.info.grid is not None and site.info.positions > 1 and by_position
+
+
+@torch.no_grad()
+def heat_maps(
+    site: Site, dictionary: Dictionary, task: int, checkpoints: Sequence[int], wanted: pd.DataFrame
+) -> Float[Tensor, "checkpoint example cell"]:
+    """Where in the test image at each `row` of `wanted` its `feature` is, as each checkpoint,
+    alone, predicts it. Cells are the grid's, row by row."""
+    cells = math.prod(site.info.grid or ())
+    images, features = (torch.tensor(wanted[name].tolist()) for name in ("row", "feature"))
+    maps = torch.zeros(len(checkpoints), len(wanted), cells)
+    for rows, h in site.whole(task, "test", images.unique(), sorted(set(checkpoints))):
+        here = torch.isin(images, rows)
+        places = torch.searchsorted(rows, images[here])
+        for number, s in enumerate(checkpoints):
+            maps[number, here] = dictionary.predict(h[s], s).cpu()[places, -cells:, features[here]]
+    return maps

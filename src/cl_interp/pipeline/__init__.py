@@ -6,6 +6,7 @@ from typing import Literal
 from cl_interp.accounts.pair import pairs_at
 from cl_interp.accounts.stage import measure_accounts
 from cl_interp.attribution.stage import measure_features
+from cl_interp.catalogue.stage import make_catalogue, observe_tasks
 from cl_interp.devices import Team
 from cl_interp.dictionaries.stage import fit_dictionaries
 from cl_interp.pipeline.assembly import assemble, publish, run_analyses
@@ -58,9 +59,12 @@ def _analyze(study: Study | str | Path, out: str | Path, team: Team, report: boo
         features = measure_features(pairs, dictionaries, team)
         tables = main_tables(accounts, features)
         with team.leader_first():
+            observed = observe_tasks(sites, dictionaries, features, settings.chosen_metric)
+            catalogue = make_catalogue(job.store, sites, dictionaries, observed, tables.faces)
             analysed = run_analyses(analyses, job.context(), tables)
+        initial = _initial(job, team, report)
         result = assemble(
-            job, tables, analysed, dictionaries, features, _initial(job, team, report)
+            job, tables, analysed, dictionaries, features, observed, catalogue, initial
         )
         if team.leads:
             publish(result, job.folder, report)

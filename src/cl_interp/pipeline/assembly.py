@@ -9,6 +9,7 @@ from cl_interp.analyses.analysis import Analysis, BuiltIn
 from cl_interp.analyses.registry import IMAGES, built_in
 from cl_interp.analyses.stage import run_analysis
 from cl_interp.attribution.stage import PairFeatures
+from cl_interp.catalogue.stage import Catalogue, Observed
 from cl_interp.pipeline.job import Job, KeptAnalysis
 from cl_interp.report.page import Section
 from cl_interp.report.saved_sections import restored_section, saved_section
@@ -17,7 +18,6 @@ from cl_interp.result_files.description import AnalysisInfo, RunInfo, Units, tas
 from cl_interp.result_files.saved import INITIAL, REPORT, table_name
 from cl_interp.result_files.summary import initial_summary, summarise
 from cl_interp.result_files.tables import MainTables
-from cl_interp.result_files.thumbnails import shown_thumbnails
 from cl_interp.store.context import Context
 from cl_interp.store.findings import Findings
 from cl_interp.store.folder import Folder
@@ -57,6 +57,8 @@ def assemble(
     analysed: Sequence[Analysed],
     dictionaries: dict[str, str],
     features: Mapping[PairId, PairFeatures],
+    observed: Observed,
+    catalogue: Catalogue,
     initial: Result | None,
 ) -> Result:
     """The result of a run, which holds all that its report needs."""
@@ -69,6 +71,7 @@ def assemble(
         analyses=[_info(x) for x in analysed],
         dictionaries=dictionaries,
         latents=[(pair, found.latents) for pair, found in features.items()],
+        observed=observed,
     )
     others = {
         table_name(x.name, name): t for x in analysed for name, t in x.findings.tables.items()
@@ -81,7 +84,7 @@ def assemble(
         summarise(store, tables.accounts, units, additions),
         vars(tables) | others,
         description,
-        shown_thumbnails(store, tables),
+        vars(catalogue),
         {name: content for x in analysed for name, content in x.findings.files.items()},
         job.loaded,
         {x.name: x.section for x in analysed if x.section},

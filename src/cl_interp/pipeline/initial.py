@@ -28,6 +28,8 @@ def initial_study(loaded: LoadedStudy, known: InitialData) -> Study:
         "pairs": [(0, 1 if study.pairs == "next" else len(ids) - 1)],
         "analyses": [],
         "check": False,
+        "title": None,
+        "data_name": known.name,
     }
     head = (
         "The initial model's head" if known.outputs else "A probe on the initial model's features"

@@ -20,15 +20,19 @@ def accuracy_section(result: SavedResult) -> Section:
     """The standard figures, and the matrices behind them."""
     summary = result.summary
     accuracy, metrics = summary["accuracy"], summary["metrics"]
+    if result.run.manifest.is_one_data_set:
+        return _of_models(result)
     finding = f"The last checkpoint averages {metrics['final_accuracy']:.1%} over all tasks."
     if (forgetting := metrics["forgetting"]) is not None:
-        finding += f" Average forgetting is {100 * forgetting:z.1f} points."
+        finding += (
+            f" The old tasks end {100 * forgetting:z.1f} points below their best, on average."
+        )
     caption = f"Read down a column to follow one task. {SCENARIOS[summary['scenario']]}"
     within, confusion = metrics["task_il_accuracy"], metrics["task_confusion"]
     blocks: list[Block | str] = [
         *batch_caveat(result),
-        Table(_standard_figures(result), "All on test images.", {"value": "z.1f"}, whole=True),
-        Figure(figures.accuracy_matrix(accuracy), caption, half=bool(within)),
+        Table(_standard_figures(result), "All on test images.", {"value": "z.1f"}, name="metrics"),
+        Figure(figures.accuracy_matrix(accuracy), caption, half=bool(within), name="accuracy"),
     ]
     if within and len(accuracy) > 1:
         blocks += [
@@ -36,20 +40,41 @@ def accuracy_section(result: SavedResult) -> Section:
                 figures.accuracy_matrix(within),
                 "Task-IL: the same, choosing only among the classes of the image's own task.",
                 half=True,
+                name="accuracy-task-il",
             ),
             Figure(
                 figures.task_confusion(confusion),
                 "Each row is one task's test images, by the task of the class that the last "
                 "checkpoint picks. Off the diagonal, tasks are confused.",
                 half=True,
+                name="task-confusion",
             ),
         ]
     if batched := metrics["batched"]:
         caption = (
             f"The first matrix as the framework measures it, in batches of {batched['batch_size']}."
         )
-        blocks.append(Figure(figures.accuracy_matrix(batched["accuracy"]), caption, half=True))
+        blocks.append(
+            Figure(
+                figures.accuracy_matrix(batched["accuracy"]),
+                caption,
+                half=True,
+                name="accuracy-batched",
+            )
+        )
     return Section("Accuracy", finding, blocks)
+
+
+def _of_models(result: SavedResult) -> Section:
+    manifest = result.run.manifest
+    table = pd.DataFrame(
+        (s, manifest.checkpoints[s].name, 100 * row[0])
+        for s, row in enumerate(result.summary["accuracy"])
+    ).set_axis(["checkpoint", "model", "accuracy (%)"], axis=1)
+    caption = f"Each model on the same {result.run.tasks[0].test_images:,} test images."
+    return Section(
+        "Accuracy", "", [Table(table, caption, {"accuracy (%)": ".1f"}, name="accuracy")]
+    )
 
 
 def batch_caveat(result: SavedResult) -> list[str]:

@@ -18,7 +18,6 @@ from cl_interp.report.theme import (
     SKY,
     VERMILION,
     literal,
-    series_colours,
     themed,
 )
 from cl_interp.report.units import POINTS, factor, level, level_unit
@@ -136,28 +135,6 @@ def stacked_causes(
     return figure.update_xaxes(type="category").update_yaxes(
         hoverformat=".1f" if units.unit == POINTS.unit else ".3f"
     )
-
-
-def trajectories(features: pd.DataFrame, shown: Sequence[int], column: str, y: str) -> go.Figure:
-    """One measure of some features across checkpoints."""
-    lines = [
-        go.Scatter(
-            x=(rows := features[features.feature == feature]).checkpoint.tolist(),
-            y=rows[column].round(4).tolist(),
-            name=f"#{feature}",
-            line_color=colour,
-            mode="lines+markers",
-        )
-        for feature, colour in zip(shown, series_colours(len(shown)), strict=True)
-    ]
-    figure = themed(
-        *lines,
-        x="checkpoint",
-        y=y,
-        height=320,
-        showlegend=True,
-    )
-    return figure.update_xaxes(_WHOLE)
 
 
 def restoration_curves(table: pd.DataFrame, x: str, goal: float, units: Units) -> go.Figure:

@@ -1,4 +1,4 @@
-"""The report's first section: what was lost, why, and what a task's mean accuracy hides."""
+"""The finding task by task: what each lost, why, and what a task's mean accuracy hides."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from cl_interp.report import figures, sentences
+from cl_interp.report import figures, names, sentences
 from cl_interp.report.accuracy import batch_caveat
 from cl_interp.report.page import Figure, Section
 from cl_interp.report.task_section import pair_of, reproducibility
@@ -19,7 +19,7 @@ _OTHER_TASKS, _NAMED = 4, 3
 
 def opening(result: SavedResult, accounts: pd.DataFrame) -> Section:
     """From the accounts at one site. The finding is about the task that lost most."""
-    unlearned, units = _unlearned_tasks(result), result.run.units
+    unlearned, units = unlearned_tasks(result), result.run.units
     if accounts.empty:
         compared = result.run.manifest.pairs
         reason = "No site cuts the network" if compared else "No two checkpoints are compared"
@@ -27,14 +27,16 @@ def opening(result: SavedResult, accounts: pd.DataFrame) -> Section:
         return Section("Finding", " ".join([said, *unlearned]))
 
     def headline(account: Mapping[str, Any]) -> str:
-        return sentences.headline(account, result.summary["tasks"][account["task"]], units)
+        return sentences.headline(
+            account, names.subject(result.run.manifest, account["task"]), units
+        )
 
     ranked = accounts.sort_values("lost", ascending=False, kind="stable").to_dict("records")
     worst, others = ranked[0], sorted(ranked[1 : 1 + _OTHER_TASKS], key=lambda x: x["task"])
     finding = [
-        *_identical(result, ranked),
+        *identical_checkpoints(result, ranked),
         headline(worst),
-        *_collapsed_classes(result, ranked),
+        *collapsed_classes(result, ranked),
         *unlearned,
         *batch_caveat(result),
     ]
@@ -54,10 +56,11 @@ def _figure(result: SavedResult, accounts: pd.DataFrame) -> Figure:
         f"The {units.name} that each task lost, by cause, at the site {accounts.site.iloc[0]}. "
         "Shift, readout and drift are the parts of misalignment. Bars below zero gave "
         f"{units.name} back. Ranges in the text are 95% intervals over test images.",
+        name="causes",
     )
 
 
-def _collapsed_classes(result: SavedResult, accounts: list[dict[str, Any]]) -> list[str]:
+def collapsed_classes(result: SavedResult, accounts: list[dict[str, Any]]) -> list[str]:
     """A sentence on the classes whose accuracy fell far more than their tasks', if there are
     any."""
     found = []
@@ -78,7 +81,7 @@ def _collapsed_classes(result: SavedResult, accounts: list[dict[str, Any]]) -> l
     return [f"A task's mean hides its classes: {sentences.listed(said)}."] if said else []
 
 
-def _identical(result: SavedResult, accounts: list[dict[str, Any]]) -> list[str]:
+def identical_checkpoints(result: SavedResult, accounts: list[dict[str, Any]]) -> list[str]:
     """A sentence on the first compared checkpoints that are one model, if there are any."""
     checkpoints = result.run.manifest.checkpoints
     same = [x for x in accounts if checkpoints[x["before"]].key == checkpoints[x["after"]].key]
@@ -89,9 +92,11 @@ def _identical(result: SavedResult, accounts: list[dict[str, Any]]) -> list[str]
     ]
 
 
-def _unlearned_tasks(result: SavedResult) -> list[str]:
+def unlearned_tasks(result: SavedResult) -> list[str]:
     """A sentence on the tasks that their own checkpoints do not solve, if there are any."""
-    failed = [number for number, task in enumerate(result.run.tasks) if not task.learned]
+    failed = [
+        task for task in result.run.manifest.distinct_tasks if not result.run.tasks[task].learned
+    ]
     if not failed:
         return []
     if len(failed) > 1:

@@ -7,7 +7,7 @@ import base64
 import io
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Integral, Real
@@ -22,6 +22,7 @@ from plotly.offline import get_plotlyjs
 from torch import Tensor
 
 from cl_interp.files import strict_json as strict_json
+from cl_interp.report.scripts import bundled
 
 
 class Block:
@@ -39,6 +40,8 @@ class Figure(Block):
     caption: str
     half: bool = False
     """Whether it may share a row with another."""
+    name: str = ""
+    """The stem of its exported files. By default that follows its section's title and its y axis's."""
 
     def _ipython_display_(self) -> None:
         self.figure.show()
@@ -54,7 +57,9 @@ class Table(Block):
     formats: Mapping[str, str] = field(default_factory=dict)
     """A format such as ".1%" for any column of numbers. The default is three significant digits."""
     whole: bool = False
-    """Whether to show every row, with no scrolling."""
+    """Whether to show every row at once, however many."""
+    name: str = ""
+    """The stem of its exported files."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,16 @@ class Html(Block):
     """Blocks that `blocks_html` has rendered. Unlike all other strings, `html` is not escaped."""
 
     html: str
-    has_figures: bool
+    figures: Sequence[str]
+    """Each of its plotly figures, as JSON."""
+
+
+@dataclass(frozen=True)
+class Widget(Block):
+    """A place that the report's script fills from the catalogue. Elsewhere it stays empty."""
+
+    kind: str
+    subject: Any
 
 
 @dataclass(frozen=True)
@@ -98,32 +112,32 @@ class Section(Block):
         return notebook_frame(page("", [self]))
 
 
+def leaves(block: Block | str) -> Iterator[Block | str]:
+    """The blocks that are no sections, at any depth. Rendered ones give their figures."""
+    if isinstance(block, Section):
+        for inner in block.blocks:
+            yield from leaves(inner)
+    elif isinstance(block, Html):
+        yield from (Figure(go.Figure(json.loads(figure)), "") for figure in block.figures)
+    else:
+        yield block
+
+
 def figures_in(block: Block | str) -> list[go.Figure]:
     """The plotly figures in a block, at any depth."""
-    inner = [figure for child in getattr(block, "blocks", ()) for figure in figures_in(child)]
-    return [block.figure] if isinstance(block, Figure) else inner
-
-
-def needs_plotly(block: Block | str) -> bool:
-    """Whether a block has a figure, at any depth."""
-    if isinstance(block, Html):
-        return block.has_figures
-    return isinstance(block, Figure) or any(map(needs_plotly, getattr(block, "blocks", ())))
+    return [leaf.figure for leaf in leaves(block) if isinstance(leaf, Figure)]
 
 
 def blocks_html(section: Section) -> str:
     """The blocks of a top-level section, as `page` renders them."""
-    macros: Any = _templates().get_template("page.html").make_module({"sections": []})
+    macros: Any = templates().get_template("blocks.html").module
     return "".join(macros.show(block, 3) for block in section.blocks)
 
 
 def page(title: str, sections: Sequence[Section]) -> str:
     """One HTML file that needs no network."""
-    return (
-        _templates()
-        .get_template("page.html")
-        .render(title=title, sections=sections, draws=any(map(needs_plotly, sections)))
-    )
+    draws = any(map(figures_in, sections))
+    return templates().get_template("page.html").render(title=title, sections=sections, draws=draws)
 
 
 def notebook_frame(html: str) -> str:
@@ -131,7 +145,7 @@ def notebook_frame(html: str) -> str:
     return f'<iframe srcdoc="{escape(html)}" style="width:100%;height:640px;border:0"></iframe>'
 
 
-def _cell(value: Any, form: str | None) -> tuple[str, float | None]:
+def cell(value: Any, form: str | None) -> tuple[str, float | None]:
     """A value's text, and the number that it sorts by."""
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return "undefined", None
@@ -151,13 +165,17 @@ def _sprite(images: Tensor) -> str:
 
 
 @cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    """The pages' templates, which escape all that they are given."""
+    found = jinja2.Environment(
         loader=jinja2.PackageLoader("cl_interp.report"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(plotly=get_plotlyjs, cell=_cell, sprite=_sprite, loads=json.loads)
-    templates.filters["kind"] = lambda block: type(block).__name__
-    return templates
+    found.globals.update(
+        plotly=get_plotlyjs, cell=cell, sprite=_sprite, loads=json.loads, bundled=bundled
+    )
+    found.filters["kind"] = lambda block: type(block).__name__
+    found.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return found

@@ -1,6 +1,6 @@
 """A user's section in the form that a result keeps, so that the report needs none of their code."""
 
-from cl_interp.report.page import Html, Section, blocks_html, needs_plotly
+from cl_interp.report.page import Html, Section, blocks_html, figures_in
 from cl_interp.result_files.description import SavedSection
 
 
@@ -11,10 +11,10 @@ def saved_section(section: Section) -> SavedSection:
         finding=section.finding,
         folded=section.folded,
         html=blocks_html(section),
-        has_figures=needs_plotly(section),
+        figures=[figure.to_json() for figure in figures_in(section)],
     )
 
 
 def restored_section(saved: SavedSection) -> Section:
     """A section that gives the same page."""
-    return Section(saved.title, saved.finding, [Html(saved.html, saved.has_figures)], saved.folded)
+    return Section(saved.title, saved.finding, [Html(saved.html, saved.figures)], saved.folded)

@@ -1,17 +1,21 @@
 """The report's own sections, from the finding to how the run was made."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
+from cl_interp.accounts.pair import PairId
 from cl_interp.features.account import CAUSES
 from cl_interp.features.stability import STABLE
 from cl_interp.report import figures, sentences
 from cl_interp.report.accuracy import accuracy_section
 from cl_interp.report.opening import opening
+from cl_interp.report.overview import main_accounts
 from cl_interp.report.page import Block, Figure, Section, Table
-from cl_interp.report.task_section import pair_of, task_section
+from cl_interp.report.task_section import task_section
+from cl_interp.report.timeline import timeline
 from cl_interp.report.units import POINTS, amount, factor
 from cl_interp.result_files.description import Units
 from cl_interp.result_files.saved import INITIAL, REPORT, SavedResult
@@ -19,7 +23,6 @@ from cl_interp.result_files.summary import flat_account
 from cl_interp.result_files.tables import PAIR_COLUMNS
 from cl_interp.study.settings import CUSTOM
 
-_OPEN_TASKS = 4
 _CLASSIFIERS = {
     "head": (
         "Accuracies are those of each checkpoint's own head. A method that predicts in another "
@@ -30,31 +33,51 @@ _CLASSIFIERS = {
 }
 
 
-def report_sections(result: SavedResult, analyses: Sequence[Section]) -> list[Section]:
+@dataclass(frozen=True)
+class Sections:
+    """The report's sections, by the view that shows them."""
+
+    finding: Section
+    accuracy: list[Section]
+    depth: list[Section]
+    tasks: dict[PairId, Section]
+    timeline: list[Section]
+    analyses: list[Section]
+    about: list[Section]
+
+    def in_order(self) -> list[Section]:
+        """All of them, with the tasks' as one."""
+        tasks = [Section("Task by task", "", list(self.tasks.values()))] if self.tasks else []
+        first = [self.finding, *self.accuracy, *self.depth, *tasks]
+        return [*first, *self.timeline, *self.analyses, *self.about]
+
+
+def report_sections(result: SavedResult, analyses: Sequence[Section]) -> Sections:
     """The whole report, with the analyses' sections in their place."""
-    accounts = result.main_tables.accounts
-    deepest = accounts.site.tolist()[-1:]
-    main = accounts[accounts.site.isin(deepest)]
-    sections = [opening(result, main), accuracy_section(result)]
-    if INITIAL in result.summary:
-        sections += _initial(result.summary[INITIAL], result.run.units)
-    if accounts.site.nunique() > 1:
-        sections.append(_depth(accounts, result.run.units))
-    if result.run.manifest.pairs:
-        sections += [_tasks(result, main), _quality(result)]
-    return [*sections, *analyses, _provenance(result)]
+    accounts, units = result.main_tables.accounts, result.run.units
+    initial = _initial(result.summary[INITIAL], units) if INITIAL in result.summary else []
+    return Sections(
+        finding=opening(result, main_accounts(result)),
+        accuracy=[accuracy_section(result), *initial],
+        depth=[_depth(accounts, units)] if accounts.site.nunique() > 1 else [],
+        tasks={pair: task_section(result, pair) for pair, _ in result.run.latents},
+        timeline=timeline(result),
+        analyses=list(analyses),
+        about=[_provenance(result), *([_quality(result)] if result.run.manifest.pairs else [])],
+    )
 
 
 def _initial(initial: dict[str, Any], units: Units) -> list[Section]:
-    headlines = [
-        sentences.headline(flat_account(x), initial["classes"], units) for x in initial["accounts"]
-    ]
-    course = ", ".join(f"{x:.0%}" for x in initial["accuracy"])
+    course = sentences.listed([f"{x:.0%}" for x in initial["accuracy"]])
     blocks = [
-        f"Its accuracy before the first task and after each is {course}. Every checkpoint is read "
-        f"by the same head. {INITIAL}/{REPORT} has the features."
+        f"Its accuracy, before the first task and after each, is {course}. One head reads every "
+        f"checkpoint. {INITIAL}/{REPORT}, beside this report, has the features."
     ]
-    return [Section("The initial model", finding, blocks) for finding in headlines[-1:]]
+    subject = "What the initial model knew"
+    return [
+        Section("The initial model", sentences.headline(flat_account(x), subject, units), blocks)
+        for x in initial["accounts"][-1:]
+    ]
 
 
 def _depth(accounts: pd.DataFrame, units: Units) -> Section:
@@ -81,22 +104,15 @@ def _depth(accounts: pd.DataFrame, units: Units) -> Section:
             f"{units.unit} lost among a task's own classes, averaged over tasks."
         )
     caption = (
-        "The account at each site, from shallow to deep. Green is what the later layers are still "
-        "to do: forgetting enters where green gives way to the other colours."
+        "The account at each site, from shallow to deep, averaged over tasks. Green is what the "
+        "later layers are still to do: forgetting enters where green gives way to the other "
+        "colours."
     )
     return Section(
-        "Depth", finding, [Figure(figures.stacked_causes(profile, "site", units=units), caption)]
+        "Depth",
+        finding,
+        [Figure(figures.stacked_causes(profile, "site", units=units), caption, name="depth")],
     )
-
-
-def _tasks(result: SavedResult, main: pd.DataFrame) -> Section:
-    worst = main.nlargest(_OPEN_TASKS, "lost") if len(main) else main
-    opened = set(map(pair_of, worst.to_dict("records")))
-    folded = {pair: bool(opened) and pair not in opened for pair, _ in result.run.latents}
-    blocks = [
-        task_section(result, pair, folded[pair]) for pair in sorted(folded, key=folded.__getitem__)
-    ]
-    return Section("Task by task", "", blocks)
 
 
 def _quality(result: SavedResult) -> Section:
@@ -127,7 +143,9 @@ def _quality(result: SavedResult) -> Section:
     )
     formats = dict.fromkeys(shown.columns[5:], "z.1f" if unit == POINTS.unit else "z.3f")
     formats |= {"unexplained variance": ".0%", "stable": ".0f"}
-    return Section("Dictionary quality", finding, [Table(shown, caption, formats)])
+    return Section(
+        "Dictionary quality", finding, [Table(shown, caption, formats, name="dictionaries")]
+    )
 
 
 def _provenance(result: SavedResult) -> Section:
@@ -147,6 +165,6 @@ def _provenance(result: SavedResult) -> Section:
     blocks: list[Block | str] = [
         f"Preprocessing: {manifest.preprocessing}",
         _CLASSIFIERS[manifest.classifier],
-        Table(table if table.loading.any() else table.drop(columns="loading")),
+        Table(table if table.loading.any() else table.drop(columns="loading"), name="checkpoints"),
     ]
     return Section("How this was made", "", blocks)

@@ -16,7 +16,7 @@ CANCELLING = 1.5
 MEANINGS = {
     "competition": "newer classes win over the old ones",
     "misalignment": "the network still holds what it needs, but no longer reads it",
-    "degradation": "no linear reader gets them back",
+    "degradation": "no linear classifier gets them back from this layer",
     "shift": "a shift of the mean activation",
     "readout": "changes in the readout",
     "drift": "drift of the activations",
@@ -38,13 +38,11 @@ def task_name(task: int, classes: Sequence[str]) -> str:
     if len(classes) > _NAMED_CLASSES + 1:
         classes = [*classes[:_NAMED_CLASSES], f"{len(classes) - _NAMED_CLASSES} more"]
     word = "class " if len(classes) == 1 else "classes "
-    name = f"Task {task}" if task >= 0 else "What the initial model knew"
-    return f"{name} ({word if classes[0].isdigit() else ''}{listed(classes)})"
+    return f"Task {task} ({word if classes[0].isdigit() else ''}{listed(classes)})"
 
 
-def headline(account: Mapping[str, Any], classes: Sequence[str], units: Units = POINTS) -> str:
-    """The fall in a task's score, and every sizeable cause of it."""
-    task = task_name(account["task"], classes)
+def headline(account: Mapping[str, Any], task: str, units: Units = POINTS) -> str:
+    """The fall in the score of the `task` so named, and every sizeable cause of it."""
     change = (
         f"from {level(account['accuracy_before'], units)} to "
         f"{level(account['accuracy_after'], units)}"
@@ -90,16 +88,22 @@ def _split(account: Mapping[str, Any], units: Units) -> str:
 
 def prompts(account: Mapping[str, Any], units: Units) -> str:
     """Whether the wrong prompt was chosen, or the right one overwritten."""
-    choice, overwriting, head = (amount(account[f"prompt_{x}"], units) for x in PROMPT_PARTS)
+    choice, overwriting, head = (_cost(account[f"prompt_{x}"], units) for x in PROMPT_PARTS)
     sure = [x for x in _PROMPT_VERDICTS if account[f"prompt_{x}_low"] > 0]
     verdict = "Neither the choice of prompts nor their overwriting clearly costs anything"
     if sure:
         verdict = listed([_PROMPT_VERDICTS[x] for x in sure]).capitalize()
     return (
-        f"{verdict}: {account['prompts_switched']:.0%} of the task's images now get other prompts, "
-        f"which costs {choice} {units.unit}; changes to the prompts that they used to get cost "
-        f"{overwriting}; and the head and the new classes cost {head}."
+        f"{verdict}. {account['prompts_switched']:.0%} of the task's images now get other prompts, "
+        f"which {choice}. The change in the prompts that they used to get {overwriting}. The head, "
+        f"with its new classes, {head}."
     )
+
+
+def _cost(value: float, units: Units) -> str:
+    if not value:
+        return "costs nothing"
+    return f"{'costs' if value > 0 else 'gives back'} {amount(abs(value), units)} {units.unit}"
 
 
 def cautions(account: Mapping[str, Any], units: Units) -> list[str]:
@@ -125,10 +129,11 @@ def cautions(account: Mapping[str, Any], units: Units) -> list[str]:
         )
     if account["competition_low"] > 0 and account["competition"] >= SIZEABLE * account["lost"]:
         found.append(
-            f"Competition would be {amount(account['competition_refitted'], units)} {units.unit}, "
-            f"not {amount(account['competition'], units)}, under a head refitted on all tasks' "
-            f"images, and {amount(account['competition_frozen'], units)} had the backbone also "
-            "stayed frozen."
+            "With a new head, fitted to all tasks' training images, this task's competition would "
+            f"be {amount(account['competition_refitted'], units)} {units.unit} in place of "
+            f"{amount(account['competition'], units)}. Had the backbone also stayed frozen, it "
+            f"would be {amount(account['competition_frozen'], units)}: more classes cost that much "
+            "even when nothing is forgotten."
         )
     if not math.isnan(renewed := account["accuracy_batchnorm"]):
         found.append(

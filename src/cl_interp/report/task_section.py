@@ -9,55 +9,48 @@ import pandas as pd
 from cl_interp.accounts.pair import PairId
 from cl_interp.features.blame import SHOWN
 from cl_interp.features.stability import STABLE
-from cl_interp.report import figures, sentences
-from cl_interp.report.galleries import feature_gallery, forgotten_gallery
-from cl_interp.report.page import Block, Figure, Section, Table
+from cl_interp.report import figures, names, sentences
+from cl_interp.report.page import Block, Figure, Section, Widget
 from cl_interp.report.units import amount, level
 from cl_interp.result_files.description import Units
 from cl_interp.result_files.saved import SavedResult
 from cl_interp.result_files.tables import MainTables
 
-TABLE_ROWS, LINES = 200, 6
 FEW_FEATURES = 10
 
 
 def pair_of(row: Mapping[str, Any]) -> PairId:
     """The pair that a row of one of the main tables is about."""
-    return PairId(*(row[column] for column in PairId._fields))
+    return PairId(int(row["task"]), row["site"], int(row["before"]), int(row["after"]))
 
 
-def task_section(result: SavedResult, pair: PairId, folded: bool) -> Section:
+def task_section(result: SavedResult, pair: PairId) -> Section:
     """The account, the features and images behind it, and their causal test."""
-    own, units = result.main_tables.of_pair(pair), result.run.units
-    thumbnails = result.thumbnails.get(pair.task)
+    own, units, manifest = result.main_tables.of_pair(pair), result.run.units, result.run.manifest
     blocks: list[Block | str] = []
+    name = f"task-{pair.task}-{pair.site}-{pair.after}"
+    images = names.counted(result.run.tasks[pair.task].test_images, "test image")
     finding = "A skip connection bypasses this site, so it has features but no account."
     if len(own.accounts):
         account = own.accounts.iloc[0].to_dict()
-        finding = sentences.headline(account, result.summary["tasks"][pair.task], units)
+        finding = sentences.headline(account, names.subject(manifest, pair.task), units)
         caption = (
-            f"Each bar is the {units.name} that one cause takes or gives, with its 95% interval."
+            f"Each bar is the {units.name} that one cause takes or gives on the {images}, from "
+            f"checkpoint {pair.before} to checkpoint {pair.after}, with its 95% interval."
         )
-        blocks += [
-            " ".join(sentences.cautions(account, units)),
-            Figure(figures.waterfall(account, units), caption),
-        ]
-    blocks.append(f"{reproducibility(own)} {_coverage(own, units)}".strip())
-    if len(features := own.features):
-        shown = _shown(own)
-        if thumbnails is not None and len(shown):
-            blocks.append(feature_gallery(result.run.manifest, thumbnails, shown, own.faces))
-        blocks += _restoration(own, units) if len(own.restoration) else []
-        blocks += [*_trajectories(features, shown.feature.tolist()[:LINES]), _table(features)]
-    if thumbnails is not None and len(own.confusions):
-        gallery = forgotten_gallery(thumbnails, own.confusions)
-        count = f"{own.confusions.forgotten.sum()} went from right to wrong."
-        blocks.append(Section("Forgotten images", count, [gallery], folded=len(gallery.strips) > 5))
+        waterfall = Figure(figures.waterfall(account, units), caption, name=f"{name}-account")
+        blocks += [waterfall, *sentences.cautions(account, units)]
+    features = f"{reproducibility(own)} {_coverage(own, units)}".strip()
+    blocks += [Widget("classes", pair), Section("Features", features, [Widget("concepts", pair)])]
+    if len(own.restoration):
+        said, *curves = _restoration(own, units, name)
+        blocks.append(Section("Is the blame causal?", str(said), curves))
+    blocks.append(Widget("forgotten", pair))
     title = f"Task {pair.task}, checkpoint {pair.before} to {pair.after}, at {pair.site}"
-    return Section(title, finding, [block for block in blocks if block != ""], folded)
+    return Section(title, finding, blocks)
 
 
-def _shown(own: MainTables) -> pd.DataFrame:
+def shown_features(own: MainTables) -> pd.DataFrame:
     """The leading features at the later checkpoint, in order: those that have top images."""
     features = own.features.query("checkpoint == after").set_index("feature", drop=False)
     ranked = own.faces.feature.unique() if len(own.faces) else []
@@ -77,7 +70,7 @@ def reproducibility(own: MainTables) -> str:
         return f"The {quality.features} features are yours, so their stability is not measured."
     count = f"{quality.stable:.0f} of the site's {quality.features} features"
     said = f"{count} recur in dictionaries of disjoint halves of the images"
-    if len(shown := _shown(own)):
+    if len(shown := shown_features(own)):
         kind = "most blamed" if shown.blame.notna().all() else "largest"
         said += f", and {(shown.stability > STABLE).sum()} of the {len(shown)} {kind}"
     if quality.stable < FEW_FEATURES:
@@ -102,7 +95,7 @@ def _coverage(own: MainTables, units: Units) -> str:
     )
 
 
-def _restoration(own: MainTables, units: Units) -> list[Block | str]:
+def _restoration(own: MainTables, units: Units, name: str) -> list[Block | str]:
     account, table = own.accounts.iloc[0], own.restoration
     restore, damage = (table[table.edit == edit] for edit in ("restore", "damage"))
     some = restore[restore.features <= SHOWN]
@@ -119,19 +112,22 @@ def _restoration(own: MainTables, units: Units) -> list[Block | str]:
         said += " So blame does worse than a control here."
     if len(gains := own.specificity.dropna()):
         said += (
-            f" Restored alone, one of them changes {units.name} by "
+            f" Restored alone, each changes {units.name} on average by "
             f"{amount(gains.accuracy_gain_firing.mean(), units)} {units.unit} on the images where "
             f"it fires, and by {amount(gains.accuracy_gain_elsewhere.mean(), units)} elsewhere."
         )
     lost = account.task_accuracy_before - account.task_accuracy_after
     return [
-        said if scores.name and account.lost_low > 0 and lost >= 0.01 else "",
+        said
+        if scores.name and account.lost_low > 0 and lost >= 0.01
+        else "Next to nothing is lost among the task's own classes, for the features to win back.",
         Figure(
             figures.restoration_curves(
                 restore, "features restored", account.task_accuracy_before, units
             ),
             f"If blame is causal, the blue line rises first towards the old {units.name} (dotted).",
             half=True,
+            name=f"{name}-restoration",
         ),
         Figure(
             figures.restoration_curves(
@@ -140,66 +136,6 @@ def _restoration(own: MainTables, units: Units) -> list[Block | str]:
             "The converse: the same change, made to the old checkpoint, should bring it down to "
             "the dotted line.",
             half=True,
+            name=f"{name}-damage",
         ),
     ]
-
-
-_PANELS = {
-    "strength": ("strength (activation units)", "A feature fades as its direction gets shorter."),
-    "recoverability": (
-        "recoverability (R²)",
-        "How well each checkpoint alone predicts the feature. Fading lowers it; turning does not.",
-    ),
-    "readout_angle": (
-        "readout angle (degrees)",
-        "Towards 90° a feature stops supporting its class. A line ends where under half of the "
-        "feature is left.",
-    ),
-    "capacity": (
-        "capacity (dimensions)",
-        "Capacity falls as other features crowd into a feature's direction.",
-    ),
-}
-
-
-def _trajectories(features: pd.DataFrame, shown: list[int]) -> list[Figure]:
-    return [
-        Figure(figures.trajectories(features, shown, column, axis), caption, half=True)
-        for column, (axis, caption) in _PANELS.items()
-        if features[features.feature.isin(shown)][column].notna().any()
-    ]
-
-
-def _table(features: pd.DataFrame) -> Table:
-    old, new = (
-        features.query(f"checkpoint == {end}").set_index("feature") for end in ("before", "after")
-    )
-    columns = {
-        "fate": new.fate,
-        "stability": new.stability,
-        "blame": new.blame,
-        "to new classes": new.blame_new if new.blame_new.any() else None,
-        "supports": new.supports,
-        "fires on": new.frequency,
-        "strength": new.strength,
-        "strength ratio": new.strength / old.strength,
-        "R² before": new.recoverability_before,
-        "R² after": new.recoverability,
-        "capacity ratio": new.capacity / old.capacity,
-        "drift (°)": new.drift_angle,
-        "readout angle change (°)": new.readout_angle - old.readout_angle,
-        "information": new.information,
-    }
-    by = new.blame if new.blame.notna().all() else new.frequency
-    order = by[by.abs().nlargest(TABLE_ROWS).index].sort_values(ascending=False).index
-    table = pd.DataFrame(columns).dropna(axis=1, how="all").loc[order]
-    formats = dict.fromkeys(columns, "z.2f") | {"fires on": ".0%", "drift (°)": ".0f"}
-    formats["readout angle change (°)"] = "+z.0f"
-    caption = (
-        f"Features at checkpoint {new.after.iloc[0]}; ratios are to checkpoint "
-        f"{new.before.iloc[0]}. Trust those with a stability over {STABLE}. "
-        "Click a heading to sort."
-    )
-    if len(table) < len(new):
-        caption += f" These are {len(table)} of {len(new)}; features.parquet has all."
-    return Table(table.reset_index(), caption, formats)

@@ -34,7 +34,8 @@ class SavedSection(BaseModel, frozen=True):
     finding: str
     folded: bool
     html: str
-    has_figures: bool
+    figures: list[str]
+    """Each of its plotly figures, as JSON."""
 
 
 class AnalysisInfo(BaseModel, frozen=True):
@@ -60,6 +61,8 @@ class RunInfo(BaseModel, frozen=True):
     """The key of each site's dictionary in the store."""
     latents: list[tuple[PairId, str]]
     """Each pair, with the key of its latents."""
+    observed: dict[str, dict[int, str]]
+    """The same for every site and task."""
 
 
 def task_info(store: Store, task: int) -> TaskInfo:

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
-from safetensors import SafetensorError
 
+from cl_interp.catalogue.stage import CATALOGUE_TABLES, Catalogue
 from cl_interp.errors import InputError
 from cl_interp.files import strict_json
 from cl_interp.result_files.description import AnalysisInfo, RunInfo
 from cl_interp.result_files.summary import FORMAT, SUMMARY, read_summary
 from cl_interp.result_files.tables import MAIN_TABLES, MainTables
-from cl_interp.result_files.thumbnails import Thumbnails, thumbnails_from_bytes, thumbnails_to_bytes
 from cl_interp.store.findings import Findings
 from cl_interp.store.folder import Folder
 
@@ -24,7 +23,7 @@ REPORT = "report.html"
 INITIAL = "initial"
 """The folder of the study of what the initial model knew."""
 MAIN_FILES = (SUMMARY, "features.parquet", REPORT)
-RUN, THUMBNAILS = "report-data/run.json", "report-data/thumbnails.safetensors"
+RUN = "report-data/run.json"
 ResultT = TypeVar("ResultT", bound="SavedResult")
 
 
@@ -39,7 +38,7 @@ class SavedResult:
     """Every table, by the name of its file."""
     description: RunInfo | None = None
     """None in a result of format 1, which had none."""
-    thumbnails: dict[int, Thumbnails] = field(default_factory=dict)
+    catalogue_tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)
     """The other files that the analyses made."""
 
@@ -60,10 +59,13 @@ class SavedResult:
                 summary,
                 _read_tables(folder, MAIN_TABLES + names),
                 run,
-                thumbnails_from_bytes((folder / THUMBNAILS).read_bytes()),
+                {
+                    name: pd.read_parquet(folder / _catalogue_file(name))
+                    for name in CATALOGUE_TABLES
+                },
                 {name: (folder / name).read_bytes() for x in run.analyses for name in x.files},
             )
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError) as error:
             raise InputError(
                 f"A file of the results in {folder} is missing or damaged ({error!s:.200}). Copy "
                 "the folder whole, or run its study again."
@@ -90,6 +92,12 @@ class SavedResult:
         """The tables that every run has, as named fields."""
         return MainTables(**{name: self.tables[name] for name in MAIN_TABLES})
 
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        """The tables behind the report's views of features, classes and images."""
+        _ = self.run
+        return Catalogue(**self.catalogue_tables)
+
     def findings(self, analysis: AnalysisInfo) -> Findings:
         """What one of `run.analyses` found."""
         return Findings(
@@ -103,7 +111,7 @@ class SavedResult:
         return {
             **{_table_file(name): table.to_parquet() for name, table in self.tables.items()},
             **self.files,
-            THUMBNAILS: thumbnails_to_bytes(self.thumbnails),
+            **{_catalogue_file(name): x.to_parquet() for name, x in self.catalogue_tables.items()},
             RUN: self.run.model_dump_json(indent=1),
             SUMMARY: strict_json(self.summary),
         }
@@ -126,6 +134,10 @@ def keep_earlier_format(folder: Folder) -> None:
 
 def _table_file(name: str) -> str:
     return "features.parquet" if name == "features" else f"tables/{name}.parquet"
+
+
+def _catalogue_file(name: str) -> str:
+    return f"report-data/{name}.parquet"
 
 
 def _read_tables(folder: Path, names: list[str]) -> dict[str, pd.DataFrame]:

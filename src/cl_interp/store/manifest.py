@@ -12,7 +12,7 @@ from cl_interp.errors import InputError
 from cl_interp.keys import key_of
 from cl_interp.models.model import SiteInfo
 from cl_interp.study.dictionary import DictionarySettings, dictionary_settings
-from cl_interp.study.layout import Layout, Outputs, Scenario, Split
+from cl_interp.study.layout import SPLITS, Layout, Outputs, Scenario, Split
 from cl_interp.study.settings import StudySettings
 
 FORMAT = 1
@@ -34,6 +34,8 @@ class CheckpointInfo(BaseModel, frozen=True):
     step: int | None = None
     head_paths: list[str] = []
     """The modules whose input is "features"."""
+    kind: str = ""
+    """The name of the model's class."""
     widths: dict[str, int] = {}
     """Its own width at each site."""
     unused_head: str | None = None
@@ -88,9 +90,36 @@ class Manifest(StudySettings):
         return Layout(self.scenario, self.classes, self.names, self.outputs, tasks)
 
     @cached_property
+    def distinct_tasks(self) -> list[int]:
+        """The tasks whose images no earlier task has."""
+        rows = {
+            task: tuple(key for split in SPLITS for key in self.shards.get(entry(task, split), ()))
+            for task in self.layout.tasks
+        }
+        return sorted({keys: task for task, keys in reversed(rows.items())}.values())
+
+    @property
+    def is_one_data_set(self) -> bool:
+        """Whether several models are compared on the same data, and not on a sequence of tasks."""
+        return len(self.classes) > 1 and self.distinct_tasks == [0]
+
+    def later(self, task: int) -> int:
+        """The latest checkpoint that a task's own is compared with, or else the last."""
+        compared = [after for before, after in self.pairs if before == task]
+        return max(compared, default=self.layout.tasks[-1])
+
+    @cached_property
     def key(self) -> str:
-        """Changes with all but the analyses, the checks and the checkpoints' names."""
-        left_out = {"analyses", "analysis_settings", "check", "checkpoints"}
+        """Changes with all but the analyses, the checks and the names of things."""
+        left_out = {
+            "analyses",
+            "analysis_settings",
+            "check",
+            "checkpoints",
+            "title",
+            "model_name",
+            "data_name",
+        }
         models = [(id, x.key, x.task, x.step) for id, x in self.checkpoints.items()]
         return key_of(_JSON.dump_python(self, exclude=left_out), models)
 

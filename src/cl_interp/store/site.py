@@ -107,8 +107,7 @@ class Site:
 
     def select(self, tasks: Sequence[int], split: Split, rows: int) -> Selection:
         """A choice of images, evenly from the tasks, whose stored rows are at most `rows`."""
-        distinct = {tuple(self.store.stored(task, split)): task for task in reversed(tasks)}
-        tasks = sorted(distinct.values())  # Tasks that have the same images count once.
+        tasks = [task for task in tasks if task in self.store.manifest.distinct_tasks] or tasks
         each = max(rows // (self.stored_count * len(tasks)), 2)
         return {task: self.choose(task, split, each) for task in tasks}
 

@@ -88,6 +88,9 @@ def _of_checkpoints(table: StudyFile, folder: Path) -> Study:
     if published:
         start = PretrainedCheckpoint(architecture, task=-1, name=architecture.name)
     known = table.initial_data
+    options["data_name"] = table.data_name or _short_name(table.data.source, folder)
+    if architecture.kind != "factory":
+        options["model_name"] = table.model_name or _short_name(architecture.name, folder)
     return Study(
         tasks=tasks,
         checkpoints=[saved(path, task) for task, path in enumerate(series)],
@@ -102,6 +105,12 @@ def _of_checkpoints(table: StudyFile, folder: Path) -> Study:
         preprocessing=description,
         **options,
     )
+
+
+def _short_name(source: str, folder: Path) -> str:
+    """A hub's name as it is, and a path by its last part."""
+    path = folder / Path(source).expanduser()
+    return path.resolve().name if path.exists() else source
 
 
 def _settles_means(table: StudyFile, options: dict[str, Any]) -> bool:
@@ -185,7 +194,9 @@ def _initial_data(
         (task,), names, _ = _tasks(alone, architecture, folder, None)
     except InputError as error:
         raise InputError(f"In [initial_data]: {error}") from error
-    return InitialData(task.train, task.test, task.classes, names, own.outputs)
+    return InitialData(
+        task.train, task.test, task.classes, names, own.outputs, _short_name(own.source, folder)
+    )
 
 
 def _outputs_by_name(

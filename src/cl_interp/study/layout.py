@@ -77,7 +77,11 @@ class Layout:
         """The names of a task's classes."""
         return [self.names[label] for label in self.classes[task]]
 
-    def name(self, target: int, task: int | None = None) -> str:
-        """The name of the class behind an output, taken from `task` where domains differ."""
+    def label(self, target: int, task: int | None = None) -> int:
+        """The label behind an output, taken from `task` where domains differ."""
         labels = [*(self.classes[task] if task is not None else ()), *self._target_of]
-        return self.names[next(x for x in labels if self._target_of[x] == target)]
+        return next(x for x in labels if self._target_of[x] == target)
+
+    def name(self, target: int, task: int | None = None) -> str:
+        """The name of that label."""
+        return self.names[self.label(target, task)]

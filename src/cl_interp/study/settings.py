@@ -66,6 +66,13 @@ class StudySettings:
     check: Annotated[bool, Field(description="true or false")] = True
     """Whether to stop when the checkpoints look wrongly rebuilt."""
 
+    title: Annotated[str | None, Field(description="a string")] = None
+    """The report's title. By default it names the model and the data."""
+
+    model_name: Annotated[str | None, Field(description="a string")] = None
+    data_name: Annotated[str | None, Field(description="a string")] = None
+    """What the report calls them. By default they are named as in the study file."""
+
     def settings(self) -> dict[str, Any]:
         """These fields by name, without those that a subclass adds."""
         return {setting.name: getattr(self, setting.name) for setting in fields(StudySettings)}

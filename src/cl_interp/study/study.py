@@ -41,6 +41,8 @@ class InitialData(Task):
     outputs: str | Sequence[int] | None = None
     """As `Study.outputs`, if the initial model's own head knows these classes. By default a linear
     probe on its features stands for what it knew."""
+    name: str | None = None
+    """What the report calls it."""
 
 
 @dataclass(frozen=True, kw_only=True)

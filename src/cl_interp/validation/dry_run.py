@@ -116,6 +116,7 @@ def _dry_run(
             info = CheckpointInfo(
                 name="",
                 key=identity,
+                kind=type(model.model).__name__,
                 head=_store_head(predictor.head(), shards),
                 unused_head=_store_head(predictor.unused_head(), shards),
                 head_paths=model.head_paths,

@@ -31,7 +31,7 @@ def account(noise=0.02, **causes):
             "Task 0 (cat and dog) fell from 89% to 48%. Misalignment costs 36 points (34 to 38): "
             "the network still holds what it needs, but no longer reads it, because of drift of "
             "the activations (30) and a shift of the mean activation (6). Degradation costs 5 "
-            "points (3 to 7): no linear reader gets them back.",
+            "points (3 to 7): no linear classifier gets them back from this layer.",
             "ompetition",
         ),
         (account(drift=0.4, readout=-0.3), "Misalignment costs 10 points", "drift"),
@@ -40,14 +40,14 @@ def account(noise=0.02, **causes):
         (
             account(degradation=0.2) | {"degradation_low": -0.01},
             "Degradation costs at most 22 points, and may cost none",
-            "no linear reader",
+            "no linear classifier",
         ),
         (account(drift=0.01), "no forgetting beyond the noise", "drift"),
         (account(drift=-0.1), "rose from 89% to 99%", "drift"),
     ],
 )
 def test_the_headline_claims_what_the_intervals_allow(given, said, unsaid):
-    text = headline(given, ["cat", "dog"])
+    text = headline(given, task_name(0, ["cat", "dog"]))
     assert said in text and unsaid not in text
 
 

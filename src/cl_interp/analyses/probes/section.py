@@ -137,7 +137,8 @@ def _sites(old: pd.DataFrame) -> Figure:
 def _repair(repair: pd.DataFrame) -> Section:
     head, repaired, probe = (repair[name].mean() for name in ("head", "repaired", "probe"))
     finding = (
-        f"A head rebuilt from the buffer and from statistics kept at each boundary scores "
+        "Averaged over all tasks, the newest too, a head rebuilt from the buffer and from "
+        "statistics kept at each boundary scores "
         f"{repaired:.1%}, against {head:.1%} for the network's own and {probe:.1%} for a probe on "
         "all the data. "
     )

@@ -1,0 +1,1 @@
+"""What the report shows of single features, classes and images, over the whole run."""

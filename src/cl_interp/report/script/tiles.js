@@ -1,0 +1,86 @@
+// Images as tiles that link to their views, and a feature as a row of them.
+import { el } from "./dom.js";
+import { fixed } from "./format.js";
+import { address, featureLink, link } from "./links.js";
+import { rowOf, rowsOf, run } from "./run.js";
+
+const FATES = {
+  kept: "still there",
+  faded: "faded",
+  misaligned: "still there, but read less",
+  overlapped: "crowded by others",
+  deleted: "gone",
+  new: "taken up by later tasks",
+};
+
+/** `captions` makes the lines under it from the image's row; `heat` is a canvas to lay over it. */
+export function tile({ task, row }, { captions, heat, kind = "" } = {}) {
+  const image = rowOf("images", { task, row });
+  const name = run.labels[image.label];
+  const picture = image.picture
+    ? el("img", {
+      src: `data:image/webp;base64,${image.picture}`,
+      alt: `${name}, image ${image.id}`,
+    })
+    : `row ${image.id}`;
+  const lines = captions?.(image) ?? [name];
+  return link(
+    address(["image", task, row]),
+    { class: `tile ${kind}`, title: [...new Set([name, ...lines])].join(" · ") },
+    el("span", { class: "picture" }, picture, heat),
+    lines.map((line) => el("span", { class: "caption" }, line)),
+  );
+}
+
+export function tiles(children) {
+  return el("div", { class: "tiles" }, children);
+}
+
+/** Tiles that shrink to stay on one line with room for `count`. */
+export function tileRow(children, count) {
+  return el("div", { class: "tiles row", style: `--count: ${count}` }, children.slice(0, count));
+}
+
+/** An image above what the later checkpoint takes it for. */
+export function forgottenTile(image) {
+  const later = run.tasks.find(({ task }) => task === image.task).later - image.task;
+  const captions = () => [run.labels[image.label], `→ ${run.labels[image.predicted[later]]}`];
+  return tile(image, { captions, kind: "wrong" });
+}
+
+export function topTiles({ site, feature }, count, options) {
+  const top = rowsOf("examples", { site, feature }).filter(({ band }) => band === 0);
+  return tileRow(top.slice(0, count).map((example) => tile(example, options)), count);
+}
+
+/** One of an example's two heat maps: yellow where the feature is, and dark elsewhere. */
+export function heatLayer(example, which) {
+  const [height, width] = run.sites.find(({ name }) => name === example.site).grid;
+  const levels = atob(example.heat).slice(which * height * width);
+  const pixels = new ImageData(width, height);
+  for (let cell = 0; cell < height * width; cell++) {
+    const level = levels.charCodeAt(cell);
+    pixels.data.set([level, 0.8 * level, 0, 170], 4 * cell);
+  }
+  const canvas = el("canvas", { width, height });
+  canvas.getContext("2d").putImageData(pixels, 0, 0);
+  return canvas;
+}
+
+export function fateWords(fate) {
+  return FATES[fate];
+}
+
+export function trustWords({ stability }) {
+  if (stability == null) return "stability not measured";
+  return stability > run.stable ? "stable" : `not stable (${fixed(stability)})`;
+}
+
+export function concept(feature, words, row) {
+  return el(
+    "div",
+    { class: "concept" },
+    el("div", {}, featureLink(feature), el("p", { class: "soft" }, words)),
+    row,
+  );
+}
