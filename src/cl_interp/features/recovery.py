@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
-from scipy.stats import rankdata
 from torch import Tensor
 
 from cl_interp.features.regression import RidgeRegression
@@ -94,10 +94,17 @@ def area_under_curve(
     scores: Float[Tensor, "row feature"], fires: Bool[Tensor, "row feature"]
 ) -> Float[Tensor, " feature"]:
     """The chance that a row on which the feature fires outscores one on which it does not."""
-    ranks = torch.from_numpy(rankdata(scores.T.contiguous().cpu(), axis=1).T).to(scores.device)
-    firing = fires.sum(0).double()
-    wins = (ranks * fires).sum(0) - firing * (firing + 1) / 2
-    return (wins / (firing * (len(fires) - firing))).to(scores)
+    columns = zip(
+        scores.T.contiguous().cpu().numpy(), fires.T.contiguous().cpu().numpy(), strict=True
+    )
+    areas = []
+    for values, firing in columns:
+        positive, negative = np.sort(values[firing]), np.sort(values[~firing])
+        wins = (
+            negative.searchsorted(positive) + negative.searchsorted(positive, "right")
+        ).sum() / 2
+        areas.append(wins / pairs if (pairs := len(positive) * len(negative)) else np.nan)
+    return torch.tensor(areas).to(scores)
 
 
 def information_kept(

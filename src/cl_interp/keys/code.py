@@ -22,6 +22,7 @@ _MUTATORS = {"append", "extend", "insert", "add", "update", "setdefault", "pop",
 _SPECIAL_METHODS = {"__init__", "__post_init__", "__call__", "__getitem__", "__len__", "__iter__"}
 
 
+@cache
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python or to an installed library."""
     return "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
@@ -75,6 +76,16 @@ def class_parts(kind: type) -> list[Any]:
 def module_sources(name: str) -> dict[str, str]:
     """A hash of the code of a module, and of each module that it imports at any remove. Installed
     libraries are left out."""
+    is_ours = name.partition(".")[0] in _OUR_PACKAGES  # which do not change while they run
+    return _our_sources(name) if is_ours else _sources(name)
+
+
+@cache
+def _our_sources(name: str) -> dict[str, str]:
+    return _sources(name)
+
+
+def _sources(name: str) -> dict[str, str]:
     found, waiting = {}, [name]
     while waiting:
         module = waiting.pop()

@@ -41,7 +41,8 @@ class Figure(Block):
     half: bool = False
     """Whether it may share a row with another."""
     name: str = ""
-    """The stem of its exported files. By default that follows its section's title and its y axis's."""
+    """The stem of its exported files. By default that follows its section's title and its y
+    axis's."""
 
     def _ipython_display_(self) -> None:
         self.figure.show()

@@ -1,4 +1,5 @@
-"""The report as a reader meets it, in headless Chromium; and the files that it and `export` write."""
+"""The report as a reader meets it, in headless Chromium; and the files that it and `export`
+write."""
 
 import csv
 import io
