@@ -23,10 +23,12 @@ _HOMES = {
     "TrainingFeatures": "loading.classifier",
     "array_study": "study.arrays",
     "compare": "comparison",
+    "diff": "pipeline.diff",
     "export": "exporting",
     "read_study": "study.file",
     "record": "pipeline",
     "run": "pipeline",
+    "text_task": "study.text",
 }
 __all__ = list(_HOMES)
 

@@ -92,6 +92,42 @@ for _name in STAGES:
     _add_stage(_name)
 
 
+def _option(help: str) -> Any:
+    return typer.Option(help=help, show_default=False)
+
+
+@app.command()
+def diff(
+    before: Annotated[str, typer.Argument(help="A hub name, a model's folder or an adapter's.")],
+    after: Annotated[str, typer.Argument(help="The same, after further training.")],
+    data: Annotated[str, _option("What the first could handle: a hub name, a folder or a file.")],
+    out: Out,
+    config: Annotated[str | None, _option("The data set's configuration.")] = None,
+    text: Annotated[str | None, _option("The column of the text.")] = None,
+    prompt: Annotated[str | None, _option("A column that comes first, and is not scored.")] = None,
+    image: Annotated[str | None, _option("The column of the images.")] = None,
+    label: Annotated[str | None, _option("The column of a classifier's labels.")] = None,
+    train_split: Annotated[str | None, _option("The split that maps are fitted to.")] = None,
+    test_split: Annotated[str | None, _option("The split that is scored.")] = None,
+    window: Annotated[int | None, _option("The most tokens to give the model at once.")] = None,
+    tokenizer: Annotated[str | None, _option("For models that were saved without one.")] = None,
+    site: Annotated[list[str] | None, _option('A layer to study, or "depth". Repeatable.')] = None,
+    dictionary: Annotated[
+        Path | None, _option("A sae-lens SAE's or a crosscoder's folder.")
+    ] = None,
+) -> None:
+    """Report what a fine-tuned model lost: an image or text classifier, or a language model."""
+    keys = {name: x for name, x in locals().items() if x is not None and x != []}
+    with exits_cleanly():
+        from cl_interp.pipeline import diff as two_models
+
+        if site:
+            keys["sites"] = keys.pop("site")
+        if dictionary:
+            keys["dictionary"] = {"path": dictionary}
+        _announce(two_models.diff(**keys), out)
+
+
 @app.command()
 def inspect(
     checkpoints: list[Path],

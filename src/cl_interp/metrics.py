@@ -64,11 +64,23 @@ class LogLikelihood(Metric):
         """Minus the cross-entropy."""
         return logits.gather(1, targets[:, None])[:, 0] - logits[:, choices].logsumexp(1)
 
+
+class TokenLikelihood(LogLikelihood):
+    """A language model's score. It always chooses among all its outputs."""
+
+    def score(self, logits: Logits, targets: Targets, choices: Choices) -> Float[Tensor, " image"]:
+        """Minus the cross-entropy. A few rows at a time stay in the cache."""
+        parts = zip(logits.split(32), targets.split(32), strict=True)
+        return torch.cat([x.log_softmax(1).gather(1, y[:, None])[:, 0] for x, y in parts])
+
     def margin(self, logits: Logits, targets: Targets, choices: Choices) -> Float[Tensor, " image"]:
-        """The score itself, which is differentiable."""
+        """The score itself."""
         return self.score(logits, targets, choices)
 
 
 ACCURACY = Accuracy()
-METRICS = {metric.name: metric for metric in (ACCURACY, LogLikelihood())}
+TOKEN_METRIC = "token-log-likelihood"
+METRICS = {metric.name: metric for metric in (ACCURACY, LogLikelihood())} | {
+    TOKEN_METRIC: TokenLikelihood()
+}
 """The metrics that a study can name."""

@@ -17,9 +17,11 @@ from cl_interp.features.account import (
     Unchanged,
     coalitions,
     decompose,
+    ratio_estimates,
 )
 from cl_interp.features.regression import MOST_AXES, Affine, predict_earlier
 from cl_interp.models.heads import agree
+from cl_interp.models.readouts import Readout
 from cl_interp.store import positions
 from cl_interp.store.site import Stored
 
@@ -49,7 +51,11 @@ def account_of(pair: Pair) -> tuple[Account, Scores]:
     fitted = _predictor(pair, [train], train.means, unchanged, optimistic=False)
     optimistic = _predictor(pair, [train, test], train.means, unchanged, optimistic=True)
     scores = _scores(pair, train.means, unchanged, fitted, optimistic)
-    return decompose(scores, pair.store.seed), scores
+    groups, total = pair.store.rows(pair.task, "test").groups, None
+    if text := pair.text:
+        lost = text.sums(pair.before) - text.sums(pair.after)
+        (total,) = ratio_estimates(lost[:, None], text.counts, pair.store.seed)
+    return decompose(scores, pair.store.seed, groups, total), scores
 
 
 def _sample(pair: Pair, batches: Iterable[tuple[Tensor, dict[int, Tensor]]]) -> _Sample:
@@ -113,24 +119,29 @@ def _scores(
     store, targets = pair.store, pair.targets("test")
     coordinates = pair.coordinates[pair.after]
     scales = {pair.before: 1.0, pair.after: coordinates.scale}
-    logits = {s: store.logits(s, pair.task, "test").to(store.device) for s in pair.ends}
-    overall = torch.stack(
-        [pair.metric.score(logits[s], targets, pair.choices(s)) for s in pair.ends]
-    )
-    within = torch.stack([pair.metric.score(logits[s], targets, pair.own) for s in pair.ends])
+    logits = {
+        s: store.logits(s, pair.task, "test").to(store.device) for s in pair.ends if not pair.text
+    }
+    overall, within = torch.zeros(2, 2, len(targets), device=store.device, dtype=torch.float64)
 
-    def score(checkpoint: int, rows: Tensor, h: Tensor) -> Tensor:
-        return pair.metric.score(
-            pair.readouts[checkpoint](h * scales[checkpoint]), targets[rows], pair.own
-        )
+    def score(readout: Readout, scale: float, rows: Tensor, h: Tensor) -> Tensor:
+        return pair.metric.score(readout(h * scale), targets[rows], pair.own).double()
 
     recovered, optimistic_scores, coalition_scores = [], [], []
     for rows, h in pair.test_batches(pair.ends):
-        for s in pair.ends:
-            _require_faithful(pair, s, h[s], logits[s][rows])
+        readouts = pair.readouts_on("test", rows)
+        for end, s in enumerate(pair.ends):
+            own = readouts[s](h[s])
+            if logits:
+                _require_faithful(pair, s, own, logits[s][rows])
+                own = logits[s][rows]
+            overall[end, rows], within[end, rows] = pair.scores(own, targets[rows], s)
         before, after = (
             CheckpointState(
-                h[s] / scales[s], means[end], partial(score, s, rows), within[end, rows]
+                h[s] / scales[s],
+                means[end],
+                partial(score, readouts[s], scales[s], rows),
+                within[end, rows],
             )
             for end, s in enumerate(pair.ends)
         )
@@ -148,10 +159,10 @@ def _scores(
     return Scores(overall, within, torch.cat(recovered), torch.cat(optimistic_scores), split)
 
 
-def _require_faithful(pair: Pair, checkpoint: int, h: Tensor, recorded: Tensor) -> None:
+def _require_faithful(pair: Pair, checkpoint: int, logits: Tensor, recorded: Tensor) -> None:
     """Every coalition rests on the readout, so it must give the logits that the network gave."""
     choices = pair.choices(checkpoint)
-    if not agree(pair.readouts[checkpoint](h)[:, choices], recorded[:, choices]):
+    if not agree(logits[:, choices], recorded[:, choices]):
         name = pair.store.manifest.checkpoints[checkpoint].name
         raise InputError(
             f"{name}: on task {pair.task}, the logits that follow from {pair.site.name!r} differ "

@@ -24,6 +24,8 @@ IMAGES, BATCH = 2048, 128
 def reestimated_score(pair: Pair) -> float:
     """The later checkpoint's score with statistics from the old task's training images. NaN if
     it has no BatchNorm, or if that is still to be found out and the models are not at hand."""
+    if pair.text:
+        return math.nan
     store, task = pair.store, pair.task
     seen = [store.stored(task, split, LOGITS, pair.after) for split in SPLITS]
     choices, targets = store.layout.choices(task, pair.after), store.rows(task, "test").targets

@@ -6,18 +6,20 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from cl_interp.features.blame import contrast_gradients
 from cl_interp.features.coordinates import Coordinates, compare_coordinates
 from cl_interp.keys import key_of
+from cl_interp.loading.loaded_study import require_loaded
 from cl_interp.metrics import ACCURACY, Metric
 from cl_interp.models.heads import agree
-from cl_interp.models.readouts import Readout
-from cl_interp.store.manifest import LOGITS, ROWS
+from cl_interp.models.readouts import InContext, Readout
+from cl_interp.store.manifest import LOGITS, LOSSES, ROWS
 from cl_interp.store.site import Site
 from cl_interp.store.store import Store
+from cl_interp.store.text import ScoredText
 from cl_interp.study.layout import SPLITS, Split
 
 _SAMPLE_ROWS = 512
@@ -62,8 +64,10 @@ class Pair:
         return self.before, self.after
 
     @property
-    def span(self) -> range:
-        """The checkpoints from `before` to `after`."""
+    def span(self) -> Sequence[int]:
+        """The checkpoints from `before` to `after`; just those two if `after` ends no task."""
+        if self.after not in self.store.layout.tasks:
+            return self.ends
         return range(self.before, self.after + 1)
 
     @cached_property
@@ -72,7 +76,10 @@ class Pair:
         store, layout = self.store, self.store.layout
         shards = [store.stored(self.task, split, ROWS) for split in SPLITS]
         shards += [store.stored(self.task, "test", LOGITS, s) for s in self.span]
-        outputs = [(layout.columns(task), layout.choices(self.task, task)) for task in self.span]
+        shards += [store.stored(self.task, "test", LOSSES, s) for s in self.span if self.text]
+        outputs = [
+            (layout.columns(layout.task_of(s)), layout.choices(self.task, s)) for s in self.span
+        ]
         return key_of(self.site.key, shards, outputs, layout.names, self.ends, self.metric)
 
     @cached_property
@@ -82,6 +89,28 @@ class Pair:
         found = {s: self.site.readout(s, self.task) for s in span}
         return {s: x for s, x in found.items() if x} if all(found.values()) else {}
 
+    def readouts_on(self, split: Split, rows: Int[Tensor, " image"]) -> dict[int, Readout]:
+        """The `readouts`, for the activations of these of the task's examples."""
+        if not any(isinstance(x, InContext) for x in self.readouts.values()):
+            return self.readouts
+        inputs = require_loaded(self.site.loaded).read(self.task, split, rows.tolist()).inputs
+        return {
+            s: x.on(inputs) if isinstance(x, InContext) else x for s, x in self.readouts.items()
+        }
+
+    @cached_property
+    def text(self) -> ScoredText | None:
+        """For a language model, the whole text of which the test examples are a sample."""
+        return ScoredText(self.store, self.task) if self.store.layout.vocabulary else None
+
+    def sampling_offset(self, checkpoint: int, rows: Tensor | slice = slice(None)) -> float:
+        """What to add to a mean score on these test examples, so that it stands for the whole
+        test set."""
+        if self.text is None:
+            return 0.0
+        sample = self.text.scores(checkpoint, self.store.rows(self.task, "test").ids[rows])
+        return self.text.mean(checkpoint) - float(sample.double().mean())
+
     @cached_property
     def own(self) -> Int[Tensor, " choice"]:
         """The outputs of the task's own classes, ascending."""
@@ -90,6 +119,14 @@ class Pair:
     def choices(self, checkpoint: int) -> Int[Tensor, " choice"]:
         """The outputs among which a checkpoint chooses for the task's images."""
         return self.store.layout.choices(self.task, checkpoint).to(self.store.device)
+
+    def scores(self, logits: Tensor, targets: Tensor, checkpoint: int) -> Float[Tensor, "2 image"]:
+        """Each example's score among all that a checkpoint chooses from, and within the task."""
+        within, choices = self.metric.score(logits, targets, self.own), self.choices(checkpoint)
+        same = len(choices) == len(self.own)
+        return torch.stack(
+            [within if same else self.metric.score(logits, targets, choices), within]
+        ).double()
 
     def targets(self, split: Split) -> Int[Tensor, " image"]:
         """The right output for each of the task's images."""
@@ -122,19 +159,20 @@ class Pair:
 
     @cached_property
     def _sample(self) -> tuple[Tensor, dict[int, Tensor]]:
-        """The targets of a few training images, and their activations at each checkpoint."""
+        """The rows of a few training images, and their activations at each checkpoint."""
         count = max(_SAMPLE_ROWS // self.site.info.positions, 32)
         rows, batches = zip(*self.training_batches(count, self.span), strict=True)
         activations = {s: torch.cat([h[s] for h in batches]) for s in self.span}
-        return self.targets("train")[torch.cat(rows)], activations
+        return torch.cat(rows), activations
 
     @cached_property
     def coordinates(self) -> dict[int, Coordinates]:
         """How each checkpoint's shared units stand to those of `before`."""
-        targets, h = self._sample
+        rows, h = self._sample
+        targets = self.targets("train")[rows]
         gradients = {s: torch.zeros_like(h[s]) for s in self.span} | {
             s: contrast_gradients(readout, h[s], targets, self.own)
-            for s, readout in self.readouts.items()
+            for s, readout in self.readouts_on("train", rows).items()
         }
         found = {self.before: Coordinates(related=True, scale=1.0)}
         for s in self.span[1:]:
@@ -163,7 +201,8 @@ class Pair:
         if not self.readouts:
             return False
         h = self._sample[1][self.before]
-        old, new = self.readouts[self.before](h), self.readouts[checkpoint](scale * h)
+        readouts = self.readouts_on("train", self._sample[0])
+        old, new = readouts[self.before](h), readouts[checkpoint](scale * h)
         return agree(new[:, self.own], old[:, self.own])
 
 

@@ -82,8 +82,10 @@ def _measure(pair: Pair, heads: RefittedHeads) -> Shard:
         return Shard()
     account, scores = account_of(pair)
     before, after = (
-        MeanScores(float(overall.double().mean()), float(within.double().mean()))
-        for overall, within in zip(scores.overall, scores.within, strict=True)
+        MeanScores(*[pair.text.mean(s)] * 2)
+        if pair.text
+        else MeanScores(float(overall.mean()), float(within.mean()))
+        for s, overall, within in zip(pair.ends, scores.overall, scores.within, strict=True)
     )
     competes = len(pair.choices(pair.after)) > len(pair.own)
     refitted = heads.competition(*pair.ends) if competes else None

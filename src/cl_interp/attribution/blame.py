@@ -1,5 +1,6 @@
 """Blame, by gradient × activation on the old task's training images."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from cl_interp.accounts.pair import Pair
 from cl_interp.dictionaries.dictionary import Dictionary
-from cl_interp.features.blame import class_readouts, margin_gradients
-from cl_interp.models.readouts import Head
+from cl_interp.features.blame import class_readouts, likelihood_gradients, margin_gradients
+from cl_interp.models.readouts import Head, Readout
 
 VECTORS, IMAGES = 2**14, 2**9
 """The most training images: at a site of one vector, and at a site of several positions."""
@@ -56,11 +57,7 @@ def attribute(pair: Pair, dictionary: Dictionary) -> Attribution:
         z_sum += z.sum(0)
         z_squares += z.square().sum(0)
         h_sum += torch.stack([h[s].sum(0) for s in pair.ends])
-        for s, readout in pair.readouts.items():
-            competitors = pair.choices(s), pair.choices(pair.before)
-            g = torch.stack(
-                margin_gradients(pair.metric, readout, h[s], targets[rows], *competitors)
-            )
+        for s, g in gradients(pair, pair.readouts_on("train", rows), h, targets[rows]).items():
             g_sum[:, s - pair.before] += g.sum(1)
             zg_sum[:, s - pair.before] += z.flatten(0, 1).T @ g.flatten(1, 2)
 
@@ -72,6 +69,21 @@ def attribute(pair: Pair, dictionary: Dictionary) -> Attribution:
     variance = spread * directions[0].square().sum(1)
     readouts, supports = _class_readouts(pair, directions[0]) or (weighted[1], [])
     return Attribution(mean, h_sum / count, variance, readouts, blame, blame_old, supports)
+
+
+def gradients(
+    pair: Pair, readouts: Mapping[int, Readout], h: Mapping[int, Tensor], targets: Tensor
+) -> dict[int, Float[Tensor, "2 image position width"]]:
+    """The gradient of the margin at each checkpoint that has one of the `readouts`: against all
+    its competitors, and against those of `before`."""
+    if pair.text and readouts:
+        shared = likelihood_gradients(readouts, h, targets)
+        return {s: g.expand(2, *g.shape) for s, g in shared.items()}
+    old = pair.choices(pair.before)
+    return {
+        s: torch.stack(margin_gradients(pair.metric, readout, h[s], targets, pair.choices(s), old))
+        for s, readout in readouts.items()
+    }
 
 
 @torch.no_grad()
@@ -96,7 +108,7 @@ def _class_readouts(
     """Under linear heads, each checkpoint's readout of the class that each feature supported most,
     and that class's name."""
     heads = [x for x in pair.readouts.values() if isinstance(x, Head) and not x.cosine]
-    if len(heads) < len(pair.span):
+    if len(heads) < len(pair.span) or pair.text:
         return None
     layout = pair.store.layout
     choices = layout.choices(pair.task, pair.before)

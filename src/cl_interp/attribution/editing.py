@@ -10,6 +10,7 @@ from torch import Tensor
 from cl_interp.accounts.pair import Pair
 from cl_interp.attribution.blame import predicted_mean
 from cl_interp.attribution.restoration import direction_changes
+from cl_interp.data.examples import IMAGE
 from cl_interp.dictionaries.dictionary import Dictionary
 from cl_interp.errors import InputError
 from cl_interp.loading.loaded_study import require_loaded
@@ -40,6 +41,11 @@ class EditedModel(HookedModel):
                 "of the one cannot be restored in the other."
             )
         loaded = require_loaded(pair.site.loaded)
+        if loaded.study.kind != IMAGE and (pair.text or pair.site.info.positions > 1):
+            raise InputError(
+                "Features are edited in classifiers of images, and at a text classifier's "
+                '"features". For other sites, hook the model with `result.dictionary()`.'
+            )
         model = loaded.model(checkpoint, pair.task)
         super().__init__(copy.deepcopy(model.model), loaded.study.head)
         now = dictionary.directions[checkpoint]

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from cl_interp.accounts.pair import Pair
-from cl_interp.attribution.blame import Attribution
+from cl_interp.attribution.blame import Attribution, gradients
 from cl_interp.attribution.restoration import direction_changes
 from cl_interp.dictionaries.dictionary import Dictionary
-from cl_interp.features.blame import margin_gradients, support
+from cl_interp.features.blame import support
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,14 @@ def observe(pair: Pair, dictionary: Dictionary, attribution: Attribution) -> Obs
         latents.append(z.mean(1).to_sparse())
         firing += (z > 0).float().mean(1).sum(0)
         fall, centred = torch.zeros_like(z[:, 0]), z - attribution.mean
+        readouts = {s: x for s, x in pair.readouts_on("test", rows).items() if s in pair.ends}
+        slopes = gradients(pair, readouts, h, y)
         for end, s in enumerate(pair.ends):
             mean, explained = attribution.activation_means[end], centred @ phi[s]
             energy[end] += (h[s] - mean)[counted].square().sum()
             error[end] += (h[s] - mean - explained)[counted].square().sum()
-            if readout := pair.readouts.get(s):
-                (gradient,) = margin_gradients(pair.metric, readout, h[s], y, pair.choices(s))
-                part = support(z, phi[s], gradient)
+            if readout := readouts.get(s):
+                part = support(z, phi[s], slopes[s][0])
                 fall += -part if end else part
                 class_support[end] += members[:, rows] @ part
                 spliced[end] += pair.metric.score(
@@ -69,16 +70,17 @@ def observe(pair: Pair, dictionary: Dictionary, attribution: Attribution) -> Obs
         blame.append(fall.to_sparse())
         if pair.readouts:
             changed += float(
-                pair.metric.score(pair.readouts[a](h[a] + centred @ change), y, pair.own).sum()
+                pair.metric.score(readouts[a](h[a] + centred @ change), y, pair.own).sum()
             )
 
     images, comparable = len(targets), pair.readouts and pair.coordinates[b].related
+    offsets = [pair.sampling_offset(s) for s in pair.ends]
     return Observation(
         torch.cat(latents).coalesce(),
         torch.cat(blame).coalesce(),
         class_support,
         firing / images,
         error / energy,
-        spliced / images if pair.readouts else spliced.fill_(torch.nan),
-        changed / images if comparable else torch.nan,
+        spliced / images + phi.new_tensor(offsets) if pair.readouts else spliced.fill_(torch.nan),
+        changed / images + offsets[0] if comparable else torch.nan,
     )

@@ -4,8 +4,9 @@ A feature's value is predicted from the checkpoint that is edited, alone. The di
 also reads the other checkpoint, and would copy its answer across.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import pandas as pd
 import torch
@@ -17,10 +18,13 @@ from cl_interp.attribution.blame import Attribution, predicted_mean
 from cl_interp.data.sampling import shuffled
 from cl_interp.dictionaries.dictionary import Dictionary
 from cl_interp.features.blame import SHOWN
+from cl_interp.models.readouts import Readout
 
 ORDERS = ("blame", "variance", "random", "shuffled")
 """Blame and its controls. "shuffled" gives the most blamed features to the wrong images."""
 RANDOM_DRAWS = 10
+TOKENS = 2**12
+"""The most test tokens on which a language model is edited."""
 
 
 @dataclass(frozen=True)
@@ -66,35 +70,48 @@ def restore(
     means = {s: predicted_mean(pair, dictionary, s) for s in pair.ends}
     totals = targets.new_zeros(len(interventions), 2, dtype=torch.float64)
     margins, scores = list[Tensor](), list[Tensor]()
-    for rows, h in pair.test_batches(pair.ends):
+    tested = torch.arange(len(targets))
+    if pair.text:
+        tested = pair.site.in_random_order(pair.task, "test", tested)[:TOKENS].sort().values
+    for rows, h in pair.site.whole(pair.task, "test", tested, pair.ends):
         z = {s: dictionary.predict(h[s], s) - means[s] for s in pair.ends}
-        others = shuffled(len(rows), pair.store.seed).to(targets.device)
-
-        def logits(edit: Intervention, h: dict = h, z: dict = z, others: Tensor = others) -> Tensor:
-            s = ends[edit.kind][0]
-            values = z[s][..., edit.features]
-            values = values[others] if edit.order == "shuffled" else values
-            return pair.readouts[s](h[s] + values @ changes[edit.kind][edit.features])
-
+        logits = partial(_edited, pair, pair.readouts_on("test", rows), h, z, changes)
         for number, edit in enumerate(interventions):
-            edited, among = logits(edit), (pair.choices(ends[edit.kind][0]), pair.own)
-            totals[number] += torch.stack(
-                [pair.metric.score(edited, targets[rows], x).sum() for x in among]
-            )
-        singly = [
+            totals[number] += pair.scores(logits(edit), targets[rows], ends[edit.kind][0]).sum(1)
+        singly = (
             logits(Intervention("restore", "blame", x)) for x in (blamed[:0], *blamed[:, None])
-        ]
-        for found, measure in ((margins, pair.metric.margin), (scores, pair.metric.score)):
-            found.append(torch.stack([measure(x, targets[rows], pair.own) for x in singly], 1))
+        )
+        measures = pair.metric.margin, pair.metric.score
+        found = [[measure(x, targets[rows], pair.own) for measure in measures] for x in singly]
+        for kept, columns in zip((margins, scores), zip(*found, strict=True), strict=True):
+            kept.append(torch.stack(columns, 1))
 
-    fires = latents.index_select(1, blamed).to_dense() > attribution.mean.mean(0)[blamed]
+    offsets = {kind: pair.sampling_offset(edited, tested) for kind, (edited, _) in ends.items()}
+    totals = totals / len(tested) + totals.new_tensor([[offsets[x.kind]] for x in interventions])
+    fires = latents.index_select(1, blamed).to_dense()[tested] > attribution.mean.mean(0)[blamed]
     specificity = _specificity(blamed, torch.cat(margins), torch.cat(scores), fires)
-    return Restoration(_curves(interventions, totals / len(targets)), specificity)
+    return Restoration(_curves(interventions, totals), specificity)
+
+
+def _edited(
+    pair: Pair,
+    readouts: Mapping[int, Readout],
+    h: Mapping[int, Tensor],
+    z: Mapping[int, Tensor],
+    changes: Mapping[str, Tensor],
+    edit: Intervention,
+) -> Float[Tensor, "image output"]:
+    s = pair.after if edit.kind == "restore" else pair.before
+    values = z[s][..., edit.features]
+    if edit.order == "shuffled":
+        values = values[shuffled(len(values), pair.store.seed)]
+    return readouts[s](h[s] + values @ changes[edit.kind][edit.features])
 
 
 def _interventions(pair: Pair, attribution: Attribution) -> Iterator[Intervention]:
-    """At an inner site each edit costs a pass through the network, so there are fewer."""
-    inner = pair.site.info.positions > 1
+    """At an inner site each edit costs a pass through the network, and in a language model as
+    much, so there are fewer."""
+    inner = pair.site.info.positions > 1 or pair.text is not None
     counts = (3, SHOWN) if inner else (1, 2, 3, 5, SHOWN, 20, 50, 100)
     blamed, live = attribution.most_blamed(), attribution.variance.nonzero()[:, 0]
     orders = [

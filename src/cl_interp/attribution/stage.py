@@ -114,7 +114,8 @@ def _measure(pair: Pair, dictionary: Dictionary) -> tuple[Findings, Observation]
     )
     if pair.readouts:
         images = image_table(pair, attribution, seen)
-        tables = replace(tables, images=images, confusions=confusion_table(pair, images, seen))
+        confusions = pd.DataFrame() if pair.text else confusion_table(pair, images, seen)
+        tables = replace(tables, images=images, confusions=confusions)
     if pair.readouts and len(dictionary) and pair.coordinates[pair.after].related:
         restored = restore(pair, dictionary, attribution, seen.latents)
         tables = replace(tables, restoration=restored.curves, specificity=restored.specificity)

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from cl_interp.catalogue.entries import largest
+from cl_interp.catalogue.tokens import token_table
 from cl_interp.data.sampling import shuffled
 from cl_interp.store.outcomes import outcome_table, outcomes
 from cl_interp.store.store import Store
@@ -29,6 +30,7 @@ def kept_images(
     """All test images if they fit the report. Otherwise the `needed` ones, and then, rank by rank,
     each feature's top images, each class's most forgotten ones, and random ones of each class."""
     ranked = [needed.reindex(columns=IMAGE).assign(rank=-1)]
+    per_rank = 200 if store.layout.vocabulary else 4
     for table in entries:
         top = largest(table, "value", "feature", TOP)
         ranked.append(top[IMAGE].assign(rank=top.groupby("feature").cumcount()))
@@ -36,8 +38,10 @@ def kept_images(
         table = outcome_table(store, task, store.manifest.later(task)).assign(task=task)
         table = table.reset_index(names="row").eval("change = margin_after - margin_before")
         forgotten = table[table.right_before & ~table.right_after].sort_values("change")
+        if store.layout.vocabulary:  # Tokens have no classes to share the room among.
+            forgotten, table = table.sort_values("change").assign(label=0), table.assign(label=0)
         for some in (forgotten, table.iloc[shuffled(len(table), store.seed).numpy()]):
-            ranked.append(some[IMAGE].assign(rank=some.groupby("label").cumcount() / 4))
+            ranked.append(some[IMAGE].assign(rank=some.groupby("label").cumcount() / per_rank))
     order = pd.concat(ranked).sort_values("rank", kind="stable").drop_duplicates(IMAGE)
     count = max(_room(store), int((order["rank"] < 0).sum()))
     return order[IMAGE].head(count).astype(int).sort_values(IMAGE, ignore_index=True)
@@ -50,8 +54,10 @@ def _room(store: Store) -> int:
 
 
 def image_table(store: Store, images: pd.DataFrame) -> pd.DataFrame:
-    """These images' `id`, `label` and `picture`, and from their own checkpoint on, each one's
-    `predicted` label and `margin`."""
+    """These images' `id`, `label`, and `picture` or `text`; and from their own checkpoint on, each
+    one's `predicted` label and `margin`."""
+    if store.layout.vocabulary:
+        return token_table(store, images)
     layout, parts = store.layout, []
     for task, own in images.groupby("task"):
         rows, test, pixels = (
@@ -71,6 +77,8 @@ def image_table(store: Store, images: pd.DataFrame) -> pd.DataFrame:
             "predicted": labels[places].tolist(),
             "margin": torch.stack([x.margins[rows] for x in found], 1).tolist(),
         }
+        if texts := store.texts(int(task)):
+            columns["text"] = [[texts[row]] for row in rows]
         parts.append(pd.DataFrame({"task": task, "row": rows, **columns}))
     return pd.concat(parts, ignore_index=True)
 

@@ -9,8 +9,9 @@ import torch
 
 from cl_interp.accounts.pair import PairId
 from cl_interp.attribution.stage import PairFeatures, load_on_images, observe_alone
+from cl_interp.attribution.steps import feature_steps
 from cl_interp.attribution.top_examples import has_heat_maps, heat_maps
-from cl_interp.catalogue import classes, history, images
+from cl_interp.catalogue import classes, history, images, tokens
 from cl_interp.catalogue.entries import entry_table, largest
 from cl_interp.dictionaries.dictionary import Dictionary
 from cl_interp.dictionaries.stage import load_dictionary
@@ -42,6 +43,12 @@ class Catalogue:
     classes: pd.DataFrame
     images: pd.DataFrame
     image_features: pd.DataFrame
+    steps: pd.DataFrame
+    """Each feature's strength at every checkpoint, where some lie within a task."""
+    passages: pd.DataFrame
+    lost_tokens: pd.DataFrame
+    """These two are for a language model, which has no `classes`. Its `firing` and `support` are
+    about tokens, and its `heat` has a byte for each token of the example's text."""
 
 
 CATALOGUE_TABLES = [table.name for table in fields(Catalogue)]
@@ -99,11 +106,16 @@ def make_catalogue(
             name: pd.concat([x[name] for x in by_site] or empty, ignore_index=True)
             for name in CATALOGUE_TABLES[:6]
         }
-        tables["classes"], tables["images"] = (
-            classes.class_table(store),
-            images.image_table(store, kept),
-        )
-        return Findings(tables | {"image_features": images.image_features(entries, kept)})
+        of_tokens, none = store.layout.vocabulary, pd.DataFrame()
+        tables |= {
+            "classes": none if of_tokens else classes.class_table(store),
+            "images": images.image_table(store, kept),
+            "image_features": images.image_features(entries, kept),
+            "steps": feature_steps(sites, dictionaries),
+            "passages": tokens.passage_table(store) if of_tokens else none,
+            "lost_tokens": tokens.lost_token_table(store) if of_tokens else none,
+        }
+        return Findings(tables)
 
     return Catalogue(
         **Findings.from_shard(store.shards.cached(key, lambda: make().to_shard())).tables
@@ -129,23 +141,37 @@ def _site_tables(
     store, tasks = site.store, site.store.manifest.distinct_tasks
     directions = history.scaled_directions(site, dictionary)
     through_time = history.history_table(dictionary, directions)
-    firing = classes.firing_table(store, entries)
+    seen = {task: load_on_images(store, key) for task, key in observed.items()}
+    examples = images.example_table(entries, kept, store.seed)
+    if store.layout.vocabulary:
+        firing, support = (
+            tokens.firing_table(store, entries),
+            tokens.promoted_table(site, dictionary, seen),
+        )
+        names, examples["heat"] = (
+            tokens.feature_names(firing, support),
+            tokens.highlights(store, examples, seen),
+        )
+    else:
+        firing, support = (
+            classes.firing_table(store, entries),
+            classes.support_table(store.layout, seen),
+        )
+        names = classes.feature_names(firing, store.layout, len(tasks))
     features = history.course_table(through_time.strength.to_numpy().reshape(len(dictionary), -1))
     features = features.assign(
-        name=classes.feature_names(firing, store.layout, len(tasks)),
+        name=names,
         stability=dictionary.stability.cpu().numpy(),
         frequency=entries.feature.value_counts() / sum(len(store.rows(t, "test")) for t in tasks),
-    ).fillna({"name": "no test image", "frequency": 0})
-    examples = images.example_table(entries, kept, store.seed)
+    ).fillna({"name": f"no test {store.manifest.kind}", "frequency": 0})
     if has_heat_maps(site):
         examples["heat"] = _heat(site, dictionary, examples.groupby("feature").head(maps))
-    seen = {task: load_on_images(store, key) for task, key in observed.items()}
     tables = {
         "features": features.reset_index(names="feature"),
         "history": through_time,
         "neighbours": history.neighbour_table(directions),
         "firing": largest(firing, "share", "feature", classes.SHOWN),
-        "support": classes.support_table(store.layout, seen),
+        "support": support,
         "examples": examples,
     }
     live = dictionary.scale.nonzero()[:, 0].tolist()

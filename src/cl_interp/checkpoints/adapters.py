@@ -19,8 +19,11 @@ from cl_interp.plugins import error_context
 _PREFIX = "base_model.model."
 
 
-def merge_adapter(base: nn.Module, folder: Path, tensors: dict[str, Tensor]) -> nn.Module:
-    """`base` with the adapter folded into its weights, so that its module paths stay valid."""
+def merge_adapter(
+    base: nn.Module, folder: Path, tensors: dict[str, Tensor], keep_half: bool = False
+) -> nn.Module:
+    """`base` with the adapter folded into its weights, so that its module paths stay valid. With
+    `keep_half`, it stays beside weights in half precision, which would round much of it away."""
     hugging_face.require("peft")
     import peft
 
@@ -38,6 +41,12 @@ def merge_adapter(base: nn.Module, folder: Path, tensors: dict[str, Tensor]) -> 
         unexpected = peft.set_peft_model_state_dict(model, saved).unexpected_keys
         if unused := [name for name in unexpected if name not in wanted]:
             raise InputError(f"The model has no place for {listing(unused)}. Check [model].")
+        if (
+            keep_half
+            and next(base.parameters()).element_size() < 4
+            and not config.is_prompt_learning
+        ):
+            return model.get_base_model()
         return model.merge_and_unload()
 
 

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from torch import nn
 
 from cl_interp.checkpoints import hugging_face
-from cl_interp.checkpoints.contents import read_json
+from cl_interp.checkpoints.contents import read_json, weight_files
+from cl_interp.data.examples import IMAGE
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError, suggest
 from cl_interp.keys import file_key, key_of
@@ -31,6 +32,8 @@ class Architecture:
     args: dict[str, Any] = field(default_factory=dict)
     revision: str | None = None
     """The revision of a hub model that the adapters were trained on."""
+    reads: str = IMAGE
+    """What one example is, which settles the head of a transformers model."""
 
     @classmethod
     def named(
@@ -83,7 +86,17 @@ class Architecture:
             definition += [str(file), file_key(file)]
         elif self.kind == "hf":
             definition = [file_key(hugging_face.config_file(self.name, self.revision))]
-        return key_of(self.kind, definition, self.args, self._versions)
+        return key_of(self.kind, definition, self.args, self.reads, self._versions)
+
+    def weights_key(self) -> str | None:
+        """A key of the published weights, unless a factory fetches them."""
+        if self.kind == "hf" and Path(self.name).is_dir():
+            return key_of([file_key(file) for file in weight_files(Path(self.name))])
+        if self.kind == "hf":
+            return hugging_face.config_file(
+                self.name, self.revision
+            ).parent.name  # the hub's commit
+        return self.name if self.kind == "timm" else None
 
     def build(self, task: int, seed: int = 0, pretrained: bool = False) -> nn.Module:
         """The network as it was after `task`, with the published weights if `pretrained`."""
@@ -92,7 +105,9 @@ class Architecture:
             if self.kind == "factory":
                 model = self._from_factory(task)
             elif self.kind == "hf":
-                model = hugging_face.build(self.name, self.args, pretrained, self.revision)
+                model = hugging_face.build(
+                    self.name, self.args, pretrained, self.revision, self.reads
+                )
             else:
                 model = self._from_timm(pretrained)
         return unwrapped(model).cpu()

@@ -32,7 +32,7 @@ class Checkpoint:
     task: int
     """The task that it was learning, or had just learned; -1 before the first."""
     step: int | None = None
-    """The training step, which orders the checkpoints of one task."""
+    """The training step, which orders the checkpoints of one task. The last may have none."""
     name: str = ""
     """What messages and the report call it."""
     id: int | None = None

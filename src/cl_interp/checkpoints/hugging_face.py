@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,18 @@ from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.contents import read_json
 from cl_interp.checkpoints.mismatches import require_all_used
 from cl_interp.checkpoints.names import listing, splits
-from cl_interp.errors import InputError
+from cl_interp.data.examples import IMAGE, TEXT, TOKEN
+from cl_interp.errors import InputError, suggest
 from cl_interp.plugins import error_context
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_OPTIONS = {"trust_remote_code": False, "dtype": torch.float32}
+_HEADS = {
+    IMAGE: ("ForImageClassification", "ForImageClassificationWithTeacher"),
+    TEXT: ("ForSequenceClassification",),
+    TOKEN: ("ForCausalLM", "LMHeadModel"),
+}
+"""The endings of the names of the classes that predict each kind of example."""
+_ADAPTER_TASKS = {"SEQ_CLS": TEXT, "CAUSAL_LM": TOKEN}
 
 
 def is_adapter(path: Path) -> bool:
@@ -80,6 +87,46 @@ def config_file(name: str, revision: str | None = None) -> Path:
         )
 
 
+def located(name: str) -> str:
+    """A model's file or folder, or its name on the hub. An adapter there is fetched."""
+    if (path := Path(name).expanduser()).exists():
+        return str(with_weights(path))
+    if (
+        name.startswith((".", "/", "~"))
+        or name.count("/") > 1
+        or (path.parent.name and path.parent.exists())
+    ):
+        nearest = suggest(path.name, (other.name for other in path.parent.glob("*")), 1)
+        raise InputError(f"The model {name} does not exist. {nearest}")
+    try:
+        config_file(name)
+    except InputError:
+        from huggingface_hub import snapshot_download
+
+        with suppress(Exception):  # The first failure says best what is wrong.
+            if is_adapter(
+                path := Path(snapshot_download(name, allow_patterns=["adapter_*", "tokenizer*"]))
+            ):
+                return str(path)
+        raise
+    return name
+
+
+def has_head(name: str, reads: str) -> bool:
+    """Whether a whole model was saved with a head for this kind of example."""
+    return any(
+        x.endswith(_HEADS[reads]) for x in read_json(config_file(name)).get("architectures") or ()
+    )
+
+
+def declared_kind(name: str) -> str | None:
+    """What a model's or an adapter's configuration says that one example is, if it does."""
+    if is_adapter(Path(name)):
+        return _ADAPTER_TASKS.get(read_json(Path(name, ADAPTER_CONFIG)).get("task_type") or "")
+    sees = "num_channels" in read_json(config_file(name))
+    return next((kind for kind in _HEADS if has_head(name, kind)), IMAGE if sees else None)
+
+
 def require(library: str) -> None:
     """Refuse to go on without an optional library."""
     if find_spec(library) is None:
@@ -87,18 +134,29 @@ def require(library: str) -> None:
 
 
 def build(
-    name: str, args: dict[str, Any], pretrained: bool, revision: str | None = None
+    name: str,
+    args: dict[str, Any],
+    pretrained: bool,
+    revision: str | None = None,
+    reads: str = IMAGE,
 ) -> nn.Module:
-    """An image classifier in float32. `args` override its configuration."""
-    if pretrained:
-        return _from_pretrained(name, args, revision)[0]
-    with _building(name, args, revision) as (classifier, config):
-        return classifier.from_config(config, **_OPTIONS)
+    """A classifier in float32, or a language model in its own precision. `args` override its
+    configuration."""
+    if not pretrained:
+        with _building(name, args, revision, reads) as (classifier, config):
+            dtype = config.dtype if reads == TOKEN else torch.float32
+            return classifier.from_config(config, trust_remote_code=False, dtype=dtype)
+    model, report = _from_pretrained(name, args, revision, reads)
+    if reads == TOKEN and (missing := sorted(report["missing_keys"])):
+        raise InputError(f"{name} is no whole language model: it lacks {listing(missing)}.")
+    return model
 
 
-def load_folder(folder: Path, args: dict[str, Any], ignore: Sequence[str]) -> Loaded:
+def load_folder(
+    folder: Path, args: dict[str, Any], ignore: Sequence[str], reads: str = IMAGE
+) -> Loaded:
     """A whole model. transformers loads it, since it may fuse or split tensors as it saves."""
-    model, report = _from_pretrained(str(folder), args)
+    model, report = _from_pretrained(str(folder), args, None, reads)
     unfilled = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
     if unfilled:
         raise InputError(
@@ -113,27 +171,30 @@ def load_folder(folder: Path, args: dict[str, Any], ignore: Sequence[str]) -> Lo
 
 
 def _from_pretrained(
-    name: str, args: dict[str, Any], revision: str | None = None
+    name: str, args: dict[str, Any], revision: str | None, reads: str
 ) -> tuple[nn.Module, dict[str, Any]]:
-    with _building(name, args, revision) as (classifier, config):
+    with _building(name, args, revision, reads) as (classifier, config):
         return classifier.from_pretrained(
             name,
             config=config,
             revision=revision,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **_OPTIONS,
+            trust_remote_code=False,
+            dtype="auto" if reads == TOKEN else torch.float32,
         )
 
 
 @contextmanager
-def _building(name: str, args: dict[str, Any], revision: str | None) -> Iterator[tuple[Any, Any]]:
+def _building(
+    name: str, args: dict[str, Any], revision: str | None, reads: str
+) -> Iterator[tuple[Any, Any]]:
     """The class that builds classifiers, and the configuration of `name`."""
     require("transformers")
-    from transformers import AutoConfig, AutoModelForImageClassification
+    import transformers
 
     with error_context(f"Building {name}"), _quiet():
-        config, unknown = AutoConfig.from_pretrained(
+        config, unknown = transformers.AutoConfig.from_pretrained(
             config_file(name, revision).parent,
             trust_remote_code=False,
             return_unused_kwargs=True,
@@ -141,7 +202,7 @@ def _building(name: str, args: dict[str, Any], revision: str | None) -> Iterator
         )
         if unknown := sorted(set(unknown) & set(args) - {"num_labels"}):
             raise InputError(f"`args` has {unknown[0]!r}, which is not a setting of {name}.")
-        yield AutoModelForImageClassification, config
+        yield getattr(transformers, f"AutoModel{_HEADS[reads][0]}"), config
 
 
 def current_names(model: nn.Module) -> dict[str, str]:

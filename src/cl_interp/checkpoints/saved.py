@@ -22,6 +22,7 @@ from cl_interp.checkpoints.mismatches import (
 )
 from cl_interp.checkpoints.names import listing
 from cl_interp.checkpoints.snapshots import copied
+from cl_interp.data.examples import TOKEN
 from cl_interp.data.randomness import random_state_kept, seed_all
 from cl_interp.errors import InputError
 from cl_interp.keys import file_key, key_of
@@ -49,24 +50,16 @@ class SavedCheckpoint(Checkpoint):
         """A key of the weights' bytes and the model's definition."""
         files = [*weight_files(self.source), *sorted(self.source.glob("*config.json"))]
         base = None
-        if hugging_face.is_adapter(self.source) and (base := self._base_key()) is None:
+        if (
+            hugging_face.is_adapter(self.source)
+            and (base := self.architecture.weights_key()) is None
+        ):
             return None
         try:
             content = [file_key(file) for file in files]
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read ({error.strerror}).") from error
         return key_of(content, base, self.architecture.key(), self.prefix, self.task, self.ignore)
-
-    def _base_key(self) -> str | None:
-        """A key of the weights under an adapter, unless a factory fetches them."""
-        kind, name = self.architecture.kind, self.architecture.name
-        if kind == "hf" and Path(name).is_dir():
-            return key_of([file_key(file) for file in weight_files(Path(name))])
-        if kind == "hf":
-            return hugging_face.config_file(
-                name, self.architecture.revision
-            ).parent.name  # the hub's commit
-        return name if kind == "timm" else None
 
     def load(self, score: Callable[[nn.Module], float]) -> Loaded:
         """Build the model and fill it. Any tensor that would be left random is an error."""
@@ -77,7 +70,7 @@ class SavedCheckpoint(Checkpoint):
                     return self._load_adapter(contents)
                 if self.architecture.kind == "hf" and hugging_face.is_whole_model(self.source):
                     return hugging_face.load_folder(
-                        self.source, self.architecture.args, self.ignore
+                        self.source, self.architecture.args, self.ignore, self.architecture.reads
                     )
                 return self._load_weights(contents, score)
         except InputError as error:
@@ -111,9 +104,13 @@ class SavedCheckpoint(Checkpoint):
         def merged(seed: int) -> nn.Module:
             base = self.architecture.build(self.task, seed, pretrained=True)
             seed_all(seed)
-            return merge_adapter(base, self.source, contents.tensors)
+            return merge_adapter(
+                base, self.source, contents.tensors, self.architecture.reads == TOKEN
+            )
 
-        model = merged(0)
+        model, note = merged(0), f"Applied the adapter to {self.architecture.name}."
+        if self.architecture.reads == TOKEN and not random_start(self.source):
+            return Loaded(model, (note,))  # It was published whole, so nothing in it is random.
         if random := random_tensors(model, merged(1), saved=True):
             if start := random_start(self.source):
                 raise InputError(
@@ -126,7 +123,6 @@ class SavedCheckpoint(Checkpoint):
                 f"Neither the base model nor the adapter holds {listing(random)}. Train with the "
                 "head in `modules_to_save`, on a base model that has its pretrained weights."
             )
-        note = f"Merged the adapter into {self.architecture.name}."
         return Loaded(model, (note,), adapter_doubts(model, contents.tensors))
 
 
@@ -134,6 +130,11 @@ class SavedCheckpoint(Checkpoint):
 class PretrainedCheckpoint(Checkpoint):
     """The published weights of its `source`, an `Architecture`; or the model as a factory builds
     it."""
+
+    def recipe(self) -> str | None:
+        """A key of the published weights and the model's definition."""
+        weights = self.source.weights_key()
+        return weights and key_of(weights, self.source.key(), self.task)
 
     def load(self, score: Callable[[nn.Module], float]) -> Loaded:
         """Build the model. A head that was not published is drawn with a fixed seed."""

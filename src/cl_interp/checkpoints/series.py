@@ -48,6 +48,18 @@ def find_series(
     return tuple(map(with_weights, paths))
 
 
+def find_steps(pattern: str, folder: Path) -> dict[int, Path]:
+    """The checkpoints that a glob matches, by step: the last number in their paths that differs."""
+    paths = natsorted(_matches(pattern, folder))
+    backwards = [
+        [int(x) for x in re.findall(r"\d+", str(path.with_suffix("")))][::-1] for path in paths
+    ]
+    for steps in zip(*backwards, strict=False):
+        if len(set(steps)) == len(paths):
+            return dict(zip(steps, map(with_weights, paths), strict=True))
+    raise InputError(f"The names {listing([path.name for path in paths])} do not number the steps.")
+
+
 def _matches(pattern: str, folder: Path) -> list[Path]:
     expanded = str(Path(pattern).expanduser())
     # Square brackets are far more often part of a folder's name than a set of characters.

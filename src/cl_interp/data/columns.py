@@ -1,7 +1,7 @@
 """Finding a data set's inputs and labels, and matching the names that a user types."""
 
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,12 +24,14 @@ class Columns:
     """Whether the inputs are encoded images, rather than arrays of numbers."""
 
     @classmethod
-    def find(cls, source: Source, inputs: str | None, label: str | None) -> "Columns":
+    def find(
+        cls, source: Source, inputs: str | None, label: str | None, of_text: bool = False
+    ) -> "Columns":
         """The named columns, or else the only or the usual ones of their kinds."""
         kinds = {name: _kind(feature) for name, feature in source.features.items()}
 
         def pick(key: str, named: str | None, *wanted: str) -> str:
-            if named is not None and kinds[source.column(named)] not in wanted:
+            if named is not None and kinds.get(source.column(named)) not in wanted:
                 raise InputError(f"`{key}` is {named!r}, which holds {source.features[named]}.")
             groups = [[name for name in kinds if kinds[name] == kind] for kind in wanted]
             usual = [x for word in FIELD_NAMES[key] for g in groups for x in g if x.lower() == word]
@@ -38,8 +40,35 @@ class Columns:
                 raise InputError(f"{source.name} has the columns {list(kinds)}. Set `{key}`.")
             return found[0]
 
+        if of_text:
+            kinds.pop(inputs := _text_column(source, inputs, label))
+            return cls(inputs, pick("label", label, "class", "value"), images=False)
         inputs = pick("image", inputs, "image", "array")
         return cls(inputs, pick("label", label, "class", "value"), kinds[inputs] == "image")
+
+
+def text_columns(source: Source, text: str | None, prompt: str | None) -> tuple[str, str | None]:
+    """A language model's column of text, and that of its prompts if it has them."""
+    if text is None and prompt is None and {"prompt", "completion"} <= source.features.keys():
+        text, prompt = "completion", "prompt"
+    return _text_column(source, text, prompt), prompt and _text_column(source, prompt, None)
+
+
+def _text_column(source: Source, named: str | None, taken: str | None) -> str:
+    strings = [
+        x for x, kind in source.features.items() if "string" in str(getattr(kind, "dtype", ""))
+    ]
+    if named is not None and source.column(named) not in strings:
+        raise InputError(f"The column {named!r} holds {source.features[named]}, not text.")
+    usual = [x for word in FIELD_NAMES["text"] for x in strings if x.lower() == word]
+    found = [named] if named else usual[:1] or [x for x in strings if x != taken]
+    if len(found) != 1:
+        raise InputError(
+            f"{source.name} has the columns {list(source.features)}. Name that of the text as "
+            "`text`; and, if a language model is to be scored on answers, the questions' as "
+            "`prompt`."
+        )
+    return found[0]
 
 
 def _kind(feature: Any) -> str:
@@ -152,6 +181,12 @@ def _values(split: Any, column: str) -> list[Any]:
     """A column's values. Text loses the spaces around it, and a blank is None."""
     values = split.data.column(column).to_pylist()
     return [x.strip() or None if isinstance(x, str) else x for x in values]
+
+
+def outputs_by_name(outputs: Sequence[str], classes: Sequence[str]) -> list[int] | None:
+    """Each class's output, if a model names its outputs as the data names the classes."""
+    own, wanted = (list(map(plain_name, names)) for names in (outputs, classes))
+    return list(map(own.index, wanted)) if all(own.count(x) == 1 for x in wanted) else None
 
 
 def plain_name(name: str) -> str:

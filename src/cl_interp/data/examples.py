@@ -16,9 +16,13 @@ from cl_interp.keys import key_of
 
 FIELD_NAMES = {
     "image": ("pixel_values", "image", "img", "images", "input", "inputs", "x", "data"),
+    "text": ("text", "sentence", "content", "document"),
     "label": ("label", "labels", "fine_label", "target", "targets", "class", "y"),
 }
 """The usual names of a row's input and label, the likeliest first."""
+
+IMAGE, TEXT, TOKEN = "image", "text", "token"
+"""What one example is. Vectors count as images."""
 
 
 class Batch(NamedTuple):
@@ -29,12 +33,15 @@ class Batch(NamedTuple):
 
 
 class Examples(ABC):
-    """Labelled images or vectors in a fixed order, read a chunk at a time."""
+    """Labelled images, vectors, texts or tokens in a fixed order, read a chunk at a time."""
 
     ids: Int[Tensor, " row"]
     """Each example's row in the split that it came from."""
     uncapped: int = 0
     """How many examples there were before a cap, if one was applied."""
+    kind: str = IMAGE
+    groups: Int[Tensor, " row"] | None = None
+    """Ascending numbers, shared by examples that are not independent, as a window's tokens are."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -66,6 +73,10 @@ class Examples(ABC):
     def from_colours(self, images: Tensor) -> Tensor:
         """Inputs from images that run from 0 to 1 and have the right size."""
         raise InputError("A saved buffer needs a study file, which says how to normalise it.")
+
+    def texts(self, rows: Sequence[int]) -> list[str] | None:
+        """The examples at these positions as the report shows them, if they are texts."""
+        return None
 
     def pictures(self, rows: Sequence[int], inputs: Tensor) -> Tensor | None:
         """The `colours` of the examples at these positions, or None if they are not images."""
@@ -112,7 +123,9 @@ class TorchExamples(Examples):
 def _by_name(row: Mapping[str, Any]) -> tuple[Any, Any]:
     """The input and the label among named fields. Of two fields, the single number is the label."""
     fields = {str(name).lower(): value for name, value in row.items()}
-    x, label = (next((n for n in FIELD_NAMES[key] if n in fields), None) for key in FIELD_NAMES)
+    x, label = (
+        next((n for n in FIELD_NAMES[key] if n in fields), None) for key in ("image", "label")
+    )
     if x and label:
         return fields[x], fields[label]
     if len(fields) != 2:

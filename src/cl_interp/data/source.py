@@ -13,7 +13,14 @@ from cl_interp.data.folders import TEST_SPLITS, TRAIN_SPLITS, files_in, image_fo
 from cl_interp.errors import InputError, suggest
 from cl_interp.keys import key_of
 
-_FORMATS = {".parquet": "parquet", ".arrow": "arrow", ".jsonl": "json", ".json": "json"}
+_FORMATS = {
+    ".arrow": "arrow",
+    ".jsonl": "json",
+    ".json": "json",
+    ".txt": "text",
+    ".md": "text",
+    ".csv": "csv",
+}
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,12 @@ class Source:
             raise InputError(f"{self.name} has the splits {found}. Name one as `train_split`.")
         return found[0]
 
-    def test_split(self, named: str | None, train: str, label: str) -> str | None:
+    def test_split(self, named: str | None, train: str, label: str | None) -> str | None:
         """The name of the test split, or else of a validation split, if one has labels."""
         if named is not None:
             return self._split(named)
         for name in (x for word in TEST_SPLITS for x in self.splits if x.lower() == word):
-            labels = self.splits[name].data.column(label).drop_null().unique().to_pylist()
+            labels = label and self.splits[name].data.column(label).drop_null().unique().to_pylist()
             if name != train and labels not in ([], [-1]):
                 return name
         return None
@@ -65,7 +72,9 @@ def open_source(source: str, folder: Path, config: str | None, domains: bool) ->
     local = path.exists()
     in_a_folder = path.parent != folder and path.parent.is_dir()
     if not local and (in_a_folder or source.startswith((".", "/", "~")) or Path(source).exists()):
-        raise InputError(f"The `source` {path} does not exist. Paths are relative to this file.")
+        raise InputError(
+            f"The `source` {path} does not exist. A study file's paths are relative to that file."
+        )
     try:
         splits = _local(path, config, domains) if local else _from_hub(source, config)
     except InputError:
@@ -77,9 +86,16 @@ def open_source(source: str, folder: Path, config: str | None, domains: bool) ->
         unpack = " Unpack its archives." if local and any(path.glob("*.zip")) else ""
         raise InputError(
             f"The `source` {what} cannot be read ({reason}).{unpack} Give "
-            "a hub name, a folder of parquet files, or a folder with a subfolder for each class."
+            "a hub name; parquet, JSON Lines or UTF-8 text files; or a folder with a subfolder "
+            "for each class."
         ) from error
     return Source(source, {str(name): split for name, split in splits.items()})
+
+
+def short_name(source: str, folder: Path) -> str:
+    """A hub's name as it is, and a path by its last part."""
+    path = folder / Path(source).expanduser()
+    return path.resolve().name if path.exists() else source
 
 
 def _from_hub(name: str, config: str | None) -> dict[str, Any]:
@@ -106,10 +122,13 @@ def _local(path: Path, config: str | None, domains: bool) -> dict[str, Any]:
     # `datasets` trusts modification times, which a copy can preserve; change times it cannot.
     stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in map(os.stat, files)]
     cache = str(Path(datasets.config.HF_DATASETS_CACHE, "cl-interp", key_of(files, stamps)))
+    options = {"cache_dir": cache}
+    if all(_FORMATS.get(Path(file).suffix.lower()) == "text" for file in files):
+        options["encoding"] = "utf-8-sig"
     if path.is_dir():
-        return datasets.load_dataset(str(path), config, cache_dir=cache)
+        return datasets.load_dataset(str(path), config, **options)
     kind = _FORMATS.get(path.suffix.lower(), "parquet")
-    return datasets.load_dataset(kind, data_files=glob.escape(str(path)), cache_dir=cache)
+    return datasets.load_dataset(kind, data_files=glob.escape(str(path)), **options)
 
 
 def _require_header(file: Path) -> None:

@@ -36,5 +36,11 @@ class Encoder:
         elif isinstance(self.coder, Crosscoder):
             latents = self.coder.encode(rows)
         else:
+            # TransformerLens can load a model so that its residual stream has mean zero.
+            loading = self.coder.cfg.metadata.model_from_pretrained_kwargs or {}
+            if loading.get("center_writing_weights") and "resid" in str(
+                self.coder.cfg.metadata.hook_name
+            ):
+                rows = rows - rows.mean(-1, keepdim=True)
             latents = self.coder.encode(rows.flatten(1).to(self.coder.W_enc)).to(rows)
         return latents.reshape(*read.shape[:-2], self.size)

@@ -5,8 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 import crosscoders
-from cl_interp.data.sampling import shuffled
 from cl_interp.devices import Team
 from cl_interp.dictionaries.batches import Batches, position_offsets
 from cl_interp.dictionaries.brought import encoder_of, load_coder, saved_files
@@ -105,7 +106,7 @@ def _fit(site: Site, settings: DictionarySettings) -> Dictionary:
         return _encoder(fit(Batches(site, "train", some, offsets), config), site, settings)
 
     encoder = fitted(images, 0)
-    halves = [fitted(_half(images, n, store.seed), 1 + n) for n in range(2) if encoder.size]
+    halves = [fitted(_half(site, images, n), 1 + n) for n in range(2) if encoder.size]
     return dictionary_of(site, encoder, halves, images, offsets)
 
 
@@ -120,5 +121,10 @@ def _users_fit(method: Any, batches: Batches, config: Config) -> Crosscoder | No
     return coder
 
 
-def _half(images: Selection, which: int, seed: int) -> Selection:
-    return {task: x[shuffled(len(x), seed)[which::2]].sort().values for task, x in images.items()}
+def _half(site: Site, images: Selection, which: int) -> Selection:
+    def half(task: int) -> Tensor:
+        order = site.in_random_order(task, "train", images[task])
+        by_window = site.store.rows(task, "train").groups is not None
+        return (order.tensor_split(2)[which] if by_window else order[which::2]).sort().values
+
+    return {task: half(task) for task in images}

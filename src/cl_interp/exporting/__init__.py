@@ -111,7 +111,9 @@ def _summary_tables(result: Result) -> Iterator[Table]:
             dict.fromkeys(amounts, "z.1f" if factor(units) > 1 else "z.3f"),
             name="accounts",
         )
-    if result.description is not None:
+    if result.description is not None and len(lost := result.catalogue.lost_tokens):
+        yield Table(lost, "The tokens whose rise in loss (nats) adds up to most.", name="tokens")
+    if result.description is not None and len(result.catalogue.classes):
         yield _classes(result)
 
 
@@ -120,7 +122,7 @@ def _classes(result: Result) -> Table:
     columns = {
         "task": classes.task,
         "class": classes.label.map(names),
-        "test images": classes.images,
+        f"test {result.run.units.example}s": classes.images,
         "when learned (%)": 100 * classes.before,
         "later (%)": 100 * classes.after,
         "mostly taken for": classes.taken_for.map(names),

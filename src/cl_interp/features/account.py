@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
 from itertools import product
-from math import factorial
+from math import factorial, hypot
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 PARTS = ("competition", "misalignment", "degradation")
@@ -127,11 +127,19 @@ class Scores:
     """As `coalitions` gives them."""
 
 
-def decompose(scores: Scores, seed: int = 0) -> Account:
+def decompose(
+    scores: Scores,
+    seed: int = 0,
+    groups: Int[Tensor, " image"] | None = None,
+    total: Estimate | None = None,
+) -> Account:
     """The account, with bootstrap intervals over the examples.
 
     A prediction fitted to few examples makes degradation look larger than it is. Its interval
     therefore reaches down to what the optimistic one shows, and that of misalignment and drift up.
+
+    Examples of the same `groups` are resampled together. If they are a sample of a larger set,
+    whose `total` loss is known, each cause is regressed on the loss and read off at that total.
     """
     overall, within = scores.overall.double(), scores.within.double()
     gap = within - overall
@@ -146,7 +154,10 @@ def decompose(scores: Scores, seed: int = 0) -> Account:
     slack = scores.optimistic - scores.recovered
     signs = {"degradation": -1, "misalignment": 1, "drift": 1}
     shifted = {name: x + signs.get(name, 0) * slack for name, x in values.items()}
-    plain, other = estimates(values, seed), estimates(shifted, seed)
+    if total is None:
+        plain, other = (estimates(x, seed, groups=groups) for x in (values, shifted))
+    else:
+        plain, other = (_at_total(x, total, seed, groups) for x in (values, shifted))
     return Account(
         **{
             name: Estimate(x.value, min(x.low, other[name].low), max(x.high, other[name].high))
@@ -155,18 +166,49 @@ def decompose(scores: Scores, seed: int = 0) -> Account:
     )
 
 
-def estimates(
-    values: Mapping[str, Float[Tensor, " image"]], seed: int = 0, draws: int = 1000
+def _at_total(
+    values: Mapping[str, Tensor], total: Estimate, seed: int, groups: Tensor | None
 ) -> dict[str, Estimate]:
-    """The mean of each quantity, with its 95% bootstrap interval."""
+    """The regression estimator. The causes' slopes sum to one, so they still sum to the loss."""
+    lost = values["lost"] - values["lost"].mean()
+    spread = (lost @ lost).clamp_min(1e-300)
+    slopes = {name: float(x @ lost / spread) for name, x in values.items()}
+    moved = {name: x + slopes[name] * (total.value - values["lost"]) for name, x in values.items()}
+    found = {}
+    for name, x in estimates(moved, seed, groups=groups).items():
+        inherited = slopes[name] * (total.high - total.low) / 2
+        low, high = (hypot(end - x.value, inherited) for end in (x.low, x.high))
+        found[name] = Estimate(x.value, x.value - low, x.value + high)
+    return found | {"lost": total}
+
+
+def estimates(
+    values: Mapping[str, Float[Tensor, " image"]],
+    seed: int = 0,
+    draws: int = 1000,
+    groups: Int[Tensor, " image"] | None = None,
+) -> dict[str, Estimate]:
+    """The mean of each quantity, with its 95% bootstrap interval. `groups` are resampled whole."""
     table = torch.stack(list(values.values()), 1).double().cpu()
-    images, random = len(table), torch.Generator().manual_seed(seed)
+    group = torch.arange(len(table)) if groups is None else groups.unique(return_inverse=True)[1]
+    sums = table.new_zeros(int(group.max()) + 1, len(values)).index_add_(0, group, table)
+    return dict(zip(values, ratio_estimates(sums, group.bincount(), seed, draws), strict=True))
+
+
+def ratio_estimates(
+    sums: Float[Tensor, "group quantity"],
+    sizes: Int[Tensor, " group"],
+    seed: int = 0,
+    draws: int = 1000,
+) -> list[Estimate]:
+    """The same, from each group's sums and number of examples."""
+    groups, weights, random = len(sums), sizes.to(sums), torch.Generator().manual_seed(seed)
 
     def resampled() -> Tensor:
-        counts = torch.randint(images, (images,), generator=random).bincount(minlength=images)
-        return counts.to(table) @ table / images
+        counts = torch.randint(groups, (groups,), generator=random).bincount(minlength=groups)
+        return counts.to(sums) @ sums / (counts.to(sums) @ weights)
 
     means = torch.stack([resampled() for _ in range(draws)])
     ends = means.quantile(torch.tensor([0.025, 0.975]).to(means), 0)
-    rows = torch.cat([table.mean(0, keepdim=True), ends]).T.tolist()
-    return {name: Estimate(*row) for name, row in zip(values, rows, strict=True)}
+    rows = torch.cat([sums.sum(0, keepdim=True) / weights.sum(), ends]).T.tolist()
+    return [Estimate(*row) for row in rows]

@@ -1,10 +1,11 @@
 """Blame: each feature's part in the fall of the margin, by gradient × activation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cl_interp.metrics import Metric
 
@@ -29,6 +30,28 @@ def margin_gradients(
                 total = metric.margin(logits, targets, among).sum()
                 gradients[key] = torch.autograd.grad(total, h, retain_graph=True)[0]
     return [gradients[tuple(among.tolist())] for among in choices]
+
+
+def likelihood_gradients(
+    readouts: Mapping[int, Callable[[Tensor], Tensor]],
+    activations: Mapping[int, Tensor],
+    targets: Int[Tensor, " image"],
+) -> dict[int, Float[Tensor, "image position width"]]:
+    """At each checkpoint, the gradient of one margin that all share: the right token's logit minus
+    the mean logit, weighted by the first and last checkpoints' mean probabilities.
+
+    By the trapezoid rule, its fall is that of the log-likelihood. The log-likelihood's own gradient
+    would not do: it is zero on average along every feature of a model that is well fitted.
+    """
+    with torch.enable_grad():
+        h = {s: activations[s].detach().requires_grad_() for s in readouts}
+        logits = {s: readout(h[s]) for s, readout in readouts.items()}
+    outputs = max(x.shape[1] for x in logits.values())
+    ends = (logits[end(logits)].detach().softmax(1) for end in (min, max))
+    first, last = (x if x.shape[1] == outputs else pad(x, (0, outputs - x.shape[1])) for x in ends)
+    weights = first.add_(last).mul_(-0.5)
+    weights[torch.arange(len(targets)), targets] += 1
+    return {s: torch.autograd.grad(x, h[s], weights[:, : x.shape[1]])[0] for s, x in logits.items()}
 
 
 def contrast_gradients(

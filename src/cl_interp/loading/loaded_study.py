@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.snapshots import require_faithful
-from cl_interp.data.examples import Batch
+from cl_interp.data.examples import IMAGE, TOKEN, Batch
 from cl_interp.data.sampling import shuffled
 from cl_interp.devices import default_device
 from cl_interp.errors import InputError
@@ -77,7 +77,7 @@ class LoadedStudy:
     def _decode(self, task: int, split: Split, rows: Sequence[int]) -> Batch:
         batch = self.study.examples(task, split).read(rows)
         classes = self.study.layout.classes[task]
-        if strangers := set(batch.labels.unique().tolist()) - set(classes):
+        if classes and (strangers := set(batch.labels.unique().tolist()) - set(classes)):
             raise InputError(
                 f"The {split} data of task {task} has the label {min(strangers)}, which is not "
                 f"among its classes, {list(classes)}."
@@ -109,6 +109,10 @@ class LoadedStudy:
             self._room -= size
         return predictor
 
+    def keeps(self, checkpoint: int) -> bool:
+        """Whether a checkpoint that has been loaded stays in memory."""
+        return any(x.checkpoint.id == checkpoint for x in self._kept)
+
     def plain_module(self, id: int) -> nn.Module:
         """A checkpoint loaded afresh. It takes a batch alone, and predicts with its own head."""
         newest = max(self.study.checkpoint(id).task, 0)
@@ -121,9 +125,9 @@ class LoadedStudy:
     def _load(self, id: int, inputs: Tensor) -> Predictor:
         checkpoint, loaded = self.study.checkpoint(id), self._read(id)
         module = loaded.model.to(self.device).requires_grad_(False)
-        if any(weight.element_size() < 4 for weight in module.parameters()):
+        if self.study.kind != TOKEN and any(x.element_size() < 4 for x in module.parameters()):
             module.float()
-        if isinstance(checkpoint.source, nn.Module):
+        if isinstance(checkpoint.source, nn.Module) and self.study.kind == IMAGE:
             require_faithful(module, checkpoint.source, inputs)
         fitted = self._classifiers.setdefault(id, {})
         return Predictor(self.study, checkpoint, loaded, inputs, fitted)
@@ -139,7 +143,8 @@ class LoadedStudy:
 
     @torch.no_grad()
     def _accuracy(self, model: nn.Module, task: int) -> float:
-        layout = self.study.layout
+        if (layout := self.study.layout).vocabulary:
+            return 0.0
         inputs, labels = self.sample(task)
         model = view_of(model.eval().to(self.device), self.study, task, inputs[:2])
         logits = torch.cat([logits_of(model(x.to(self.device))).cpu() for x in inputs.split(64)])

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 
 from cl_interp.checkpoints.checkpoint import Checkpoint, Loaded
+from cl_interp.data.examples import TEXT, TOKEN
 from cl_interp.loading.classifier import TrainingFeatures, correct_bias, predict_with
 from cl_interp.loading.nearest_mean import nearest_mean
 from cl_interp.models.arguments import task_parameter, with_arguments
+from cl_interp.models.language_model import LanguageModel
 from cl_interp.models.methods import expose_method
 from cl_interp.models.model import Model
 from cl_interp.models.readouts import Head
+from cl_interp.models.text_classifier import TextClassifier, take_padded_ids
 from cl_interp.study.study import HEAD, Study
 
 Classifier = tuple[Callable[[Tensor], Tensor], str]
@@ -27,6 +30,8 @@ def is_told_task(module: nn.Module, study: Study) -> bool:
 
 def view_of(module: nn.Module, study: Study, task: int, inputs: Tensor) -> nn.Module:
     """The module as it runs for a task, taking a batch alone."""
+    if study.kind == TEXT:
+        take_padded_ids(module)
     layout = study.layout
     columns = layout.columns(task).unique() if is_told_task(module, study) else None
     outputs = max(int(layout.columns(other).max()) for other in layout.tasks) + 1
@@ -131,6 +136,9 @@ class Predictor:
         return nearest_mean(training)
 
     def _wrapped(self, module: nn.Module, head: list[str] | None = None) -> Model:
-        model = Model(module, self.example_inputs, head or self.study.head, self.study.axes)
+        if self.study.kind == TOKEN:
+            return LanguageModel(module, self.example_inputs)
+        kind = TextClassifier if self.study.kind == TEXT else Model
+        model = kind(module, self.example_inputs, head or self.study.head, self.study.axes)
         model.isolate_images()
         return model

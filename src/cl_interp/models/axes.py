@@ -61,3 +61,12 @@ class Axes:
                 f"The site {site!r} has shape {tuple(shape)} for {images} images, which does not "
                 f"fit its `axes`, {self}."
             )
+
+
+def require_tokens(site: str, shape: torch.Size, tokens: int) -> None:
+    """Refuse a text model's site that is not (text, token, width), for texts of so many tokens."""
+    if len(shape) != 3 or shape[1] != tokens:
+        raise InputError(
+            f"The site {site!r} has shape {tuple(shape)}, so it is no vector for each token. Take "
+            "one such as 'blocks.0.hook_resid_post'."
+        )

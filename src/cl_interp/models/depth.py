@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from cl_interp.errors import InputError
 from cl_interp.models.model import Model
+from cl_interp.models.text_names import blocks_of, reads_text
 
 DEPTH = "depth"
 
@@ -14,6 +15,8 @@ def depth_sites(model: Model) -> list[str]:
     """The longest series of numbered sibling modules, at the shallowest level that has one, whose
     last member cuts the network. Earlier ones may be bypassed, as by prompts that a first pass
     chose. Of branches that stand side by side none cuts it, and the last is taken."""
+    if reads_text(model.model) and (blocks := blocks_of(model.model)):
+        return [f"blocks.{number}.hook_resid_post" for number in range(len(blocks))]
     over_images: list[list[str]] = []
     for sites in _series(model):
         with suppress(InputError):  # Layers inside a window of tokens have no axis of images.

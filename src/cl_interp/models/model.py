@@ -44,7 +44,7 @@ class SiteInfo(BaseModel, frozen=True):
     """The axis of the model's activation that was read as its units."""
 
 
-class _Reached(Exception):
+class Reached(Exception):
     """Ends a forward pass at the site that was asked for."""
 
 
@@ -145,9 +145,9 @@ class Model:
 
         def stop(x: Tensor) -> Tensor:
             found.append(x)
-            raise _Reached
+            raise Reached
 
-        with suppress(_Reached):
+        with suppress(Reached):
             self.sites.run({site: stop}, self.placed(inputs))
         return found[0]
 

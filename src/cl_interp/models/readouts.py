@@ -8,8 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+from cl_interp.errors import InputError
 from cl_interp.models.axes import resized
 from cl_interp.models.heads import agree
+from cl_interp.models.products import linear
 
 Readout = Callable[[Tensor], Tensor]
 """From activations, (image, position, width), to logits, (image, output)."""
@@ -28,7 +30,19 @@ class Head:
         """Logits, from features with or without their axis of one position."""
         h = features.flatten(1)
         h = normalize(h, dim=1) if self.cosine else h
-        return torch.addmm(self.bias.to(h), h, self.weight.to(h).T)
+        return linear(h, self.weight.to(h), self.bias.to(h))
+
+
+@dataclass(frozen=True)
+class InContext:
+    """A readout that also needs the inputs, as one inside a text model does."""
+
+    on: Callable[[Tensor], Readout]
+    """The readout for the activations of these inputs."""
+
+    def __call__(self, activations: Tensor) -> Tensor:
+        """Refuse to go on without them."""
+        raise InputError("This readout needs the texts. Call `readout.on(inputs)(activations)`.")
 
 
 def nearest_mean_head(means: Float[Tensor, "output width"]) -> Head:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cl_interp.errors import InputError, suggest
 from cl_interp.models.hooks import Hook, HookInstaller, hooked, input_of, one_call, output_of
 from cl_interp.models.running import evaluating
+from cl_interp.models.text_names import reads_text, text_installers
 from cl_interp.models.vit_names import vit_installers
 
 FEATURES = "features"
@@ -18,7 +19,8 @@ FEATURES = "features"
 
 class Sites:
     """A site is a module's path, for its output; `path.hook_in` or `path.hook_out`; a
-    TransformerLens name in a ViT; or "features", the head's input. `site#1` is its second call."""
+    TransformerLens name in a ViT or a text model; or "features", the head's input. `site#1` is its
+    second call."""
 
     def __init__(self, model: nn.Module, features: HookInstaller | None = None) -> None:
         self.model, self.features = model, features
@@ -31,7 +33,8 @@ class Sites:
 
     @cached_property
     def _aliases(self) -> dict[str, HookInstaller]:
-        return vit_installers(self.model) | ({FEATURES: self.features} if self.features else {})
+        names = (text_installers if reads_text(self.model) else vit_installers)(self.model)
+        return names | ({FEATURES: self.features} if self.features else {})
 
     def installer(self, site: str) -> HookInstaller:
         """The function that installs a hook at a site."""

@@ -33,7 +33,7 @@ def _is(module: nn.Module, name: str) -> bool:
 def _block_installers(block: Any) -> dict[str, HookInstaller]:
     installers = {
         "hook_resid_pre": input_of(block),
-        "hook_resid_mid": _resid_mid(block),
+        "hook_resid_mid": before_norm(block.norm2),
         "hook_resid_post": output_of(block),
         "hook_attn_out": output_of(block.ls1),
         "hook_mlp_out": output_of(block.ls2),
@@ -53,9 +53,10 @@ def _block_installers(block: Any) -> dict[str, HookInstaller]:
     return installers
 
 
-def _resid_mid(block: Any) -> HookInstaller:
-    # No module returns it. Writing into the second norm's input also reaches the skip connection.
-    return lambda hook: input_of(block.norm2)(lambda x: x.copy_(hook(x.clone())))
+def before_norm(norm: nn.Module) -> HookInstaller:
+    """The residual stream in the middle of a block, which no module returns. Writing into the
+    second norm's input also reaches the skip connection."""
+    return lambda hook: input_of(norm)(lambda x: x.copy_(hook(x.clone())))
 
 
 def _qkv(attn: Any, part: int) -> HookInstaller:

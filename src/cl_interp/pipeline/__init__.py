@@ -6,6 +6,7 @@ from typing import Literal
 from cl_interp.accounts.pair import pairs_at
 from cl_interp.accounts.stage import measure_accounts
 from cl_interp.attribution.stage import measure_features
+from cl_interp.attribution.steps import step_accounts
 from cl_interp.catalogue.stage import make_catalogue, observe_tasks
 from cl_interp.devices import Team
 from cl_interp.dictionaries.stage import fit_dictionaries
@@ -57,7 +58,7 @@ def _analyze(study: Study | str | Path, out: str | Path, team: Team, report: boo
         accounts = measure_accounts(pairs, team)
         dictionaries = fit_dictionaries(sites, settings.dictionary_settings, team)
         features = measure_features(pairs, dictionaries, team)
-        tables = main_tables(accounts, features)
+        tables = main_tables(accounts, features, step_accounts(pairs, team))
         with team.leader_first():
             observed = observe_tasks(sites, dictionaries, features, settings.chosen_metric)
             catalogue = make_catalogue(job.store, sites, dictionaries, observed, tables.faces)

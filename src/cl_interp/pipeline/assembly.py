@@ -38,7 +38,8 @@ def run_analyses(
 ) -> list[Analysed]:
     """Each analysis in turn. Its context holds the main tables, and what the earlier ones found."""
     done: list[Analysed] = []
-    for analysis in [*analyses, built_in(IMAGES)] if analyses else []:
+    has_classes = not context.layout.vocabulary
+    for analysis in [*analyses, built_in(IMAGES)] if analyses and has_classes else analyses:
         if isinstance(analysis, KeptAnalysis):
             done.append(
                 Analysed(analysis.name, analysis.findings, restored_section(analysis.section))
@@ -63,7 +64,7 @@ def assemble(
 ) -> Result:
     """The result of a run, which holds all that its report needs."""
     store, metric = job.store, job.settings().chosen_metric
-    units = Units(name=metric.name, unit=metric.unit)
+    units = Units(name=metric.name, unit=metric.unit, example=store.manifest.kind)
     description = RunInfo(
         manifest=store.manifest,
         units=units,

@@ -40,7 +40,7 @@ def initial_study(loaded: LoadedStudy, known: InitialData) -> Study:
         outputs=known.outputs or "learned",
         head=study.head,
         axes=study.axes,
-        classifier=_InitialHead(own=known.outputs is not None),
+        classifier=InitialHead(own=known.outputs is not None),
         prompt_keys=[],
         class_names=known.class_names,
         preprocessing=f"{head} reads every checkpoint.",
@@ -48,7 +48,7 @@ def initial_study(loaded: LoadedStudy, known: InitialData) -> Study:
     )
 
 
-class _InitialHead:
+class InitialHead:
     """The classifier of every checkpoint. The initial one is loaded first, and settles it."""
 
     def __init__(self, own: bool) -> None:

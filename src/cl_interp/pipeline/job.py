@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cl_interp.analyses.analysis import Analysis, BuiltIn
 from cl_interp.analyses.registry import BUILT_IN, built_in, resolve
@@ -68,9 +69,12 @@ class Job:
 
     def analyses(self) -> list[Analysis | KeptAnalysis]:
         """The study's analyses. From a folder, ours come with their recorded settings, and the
-        user's as the last run left them."""
-        if self.loaded:
-            return list(resolve(self.loaded.study.analyses))
+        user's as the last run left them. Those that do not apply are left out."""
+        ruled_out = self.store.manifest.inapplicable
+        found = list(resolve(self.loaded.study.analyses)) if self.loaded else self._recorded()
+        return [x for x in found if not (isinstance(x, BuiltIn) and x.name in ruled_out)]
+
+    def _recorded(self) -> list[Any]:
         manifest, found = self.store.manifest, list[Analysis | KeptAnalysis]()
         for name in manifest.analyses:
             settings = manifest.analysis_settings.get(name, {})

@@ -14,6 +14,7 @@ from cl_interp.devices import Team
 from cl_interp.errors import InputError
 from cl_interp.keys import key_of
 from cl_interp.loading.loaded_study import LoadedStudy
+from cl_interp.loading.predictor import Predictor
 from cl_interp.memory import is_out_of_memory
 from cl_interp.models.model import require_finite
 from cl_interp.progress import progress
@@ -81,7 +82,8 @@ class ShardWriter:
     def require_room(self) -> None:
         """Refuse now if the disk cannot take what is still to be stored."""
         floats = {what: self.stored[what] * site.width for what, site in self.sites.items()}
-        floats[LOGITS] = max(dry_run.logits.shape[1] for dry_run in self.dry_runs.values())
+        outputs = max(dry_run.logits.shape[1] for dry_run in self.dry_runs.values())
+        floats[LOGITS] = 0 if self.study.layout.vocabulary else outputs
         pixels = min(self.loaded.example_inputs[0].numel(), 3 * THUMBNAIL**2)
 
         def row_bytes(what: str, split: Split) -> int:
@@ -104,15 +106,26 @@ class ShardWriter:
             )
 
     def record(self, split: Split, team: Team) -> None:
-        """Complete one split of every task."""
+        """Complete one split of every task. The checkpoints that stay in memory share one pass over
+        the inputs. Each of the others gets a pass of its own, so that it is loaded once."""
         chunks = [chunk for chunk in self.chunks if chunk.split == split]
-        mine = [chunk for chunk in team.share(chunks) if not chunk.key or self._absent(chunk)]
-        total = sum(len(chunk.rows) for chunk in mine)
-        with progress(None, f"Recording the {split} splits", "images", total) as bar:
-            for chunk, batch in self._decoded(mine):
-                chunk.key = chunk.key or key_of(batch)
-                self._record(chunk, batch)
-                bar.update(len(chunk.rows))
+        staying = list(self.dry_runs)
+
+        def one_pass(checkpoints: list[int], held: Predictor | None = None) -> None:
+            mine = [x for x in team.share(chunks) if not x.key or self._absent(x, checkpoints)]
+            total, unit = sum(len(chunk.rows) for chunk in mine), f"{self.study.kind}s"
+            with progress(None, f"Recording the {split} splits", unit, total) as bar:
+                for chunk, batch in self._decoded(mine):
+                    chunk.key = chunk.key or key_of(batch)
+                    for index in self._record(chunk, batch, checkpoints):
+                        if not (held or self.loaded.keeps(index)):
+                            checkpoints.remove(index)
+                    bar.update(len(chunk.rows))
+
+        one_pass(staying)
+        for index in (x for x in self.dry_runs if x not in staying):
+            if any(self._absent(chunk, [index]) for chunk in team.share(chunks)):
+                one_pass([index], self.loaded.predictor(index))
         keys = team.gather([chunk.key for chunk in team.share(chunks)])
         for chunk, key in zip(chunks, keys, strict=True):
             chunk.key = key
@@ -120,8 +133,9 @@ class ShardWriter:
     def _examples(self, chunk: Chunk) -> Examples:
         return self.study.examples(chunk.task, chunk.split)
 
-    def _absent(self, chunk: Chunk) -> dict[tuple[str, int | None], str]:
-        return {name: key for name, key in self.keys(chunk).items() if key not in self.shards}
+    def _absent(self, chunk: Chunk, checkpoints: list[int]) -> dict[tuple[str, int | None], str]:
+        keys = (x for x in self.keys(chunk).items() if x[0][1] in (None, *checkpoints))
+        return {name: key for name, key in keys if key not in self.shards}
 
     def _decoded(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, Batch]]:
         """Each chunk's inputs. Beside a GPU, the next is decoded while this one runs."""
@@ -140,12 +154,13 @@ class ShardWriter:
                 yield ready
             yield coming.result()
 
-    def _record(self, chunk: Chunk, batch: Batch) -> None:
-        absent = self._absent(chunk)
+    def _record(self, chunk: Chunk, batch: Batch, checkpoints: list[int]) -> list[int]:
+        """Returns the checkpoints that had to run."""
+        absent, ran = self._absent(chunk, checkpoints), []
         if key := absent.get((ROWS, None)):
             self.shards.write(key, self._rows(chunk, batch))
         inputs = batch.inputs.to(self.loaded.device)
-        for index in self.dry_runs:
+        for index in checkpoints:
             # Equal checkpoints share their shards, so look again.
             wanted = {w: k for (w, i), k in absent.items() if i == index and k not in self.shards}
             if wanted:
@@ -155,6 +170,8 @@ class ShardWriter:
                     )
                 for what, key in wanted.items():
                     self.shards.write(key, made[what])
+                ran.append(index)
+        return ran
 
     def _rows(self, chunk: Chunk, batch: Batch) -> Shard:
         examples = self._examples(chunk)
@@ -165,7 +182,10 @@ class ShardWriter:
                 size = [max(round(side * shrink), 1) for side in images.shape[2:]]
                 images = torch.nn.functional.interpolate(images, size, mode="area")
             tensors["thumbnails"] = (images * 255).round().clamp(0, 255).byte()
-        return Shard(tensors)
+        if examples.groups is not None:
+            tensors["groups"] = examples.groups[chunk.rows.start : chunk.rows.stop]
+        texts = examples.texts(chunk.rows) if chunk.split == "test" else None
+        return Shard(tensors, {"texts": texts} if texts else {})
 
     def _run_in_memory(
         self, index: int, chunk: Chunk, inputs: Tensor, sites: list[str]

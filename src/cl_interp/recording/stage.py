@@ -7,6 +7,7 @@ from typing import Any
 
 from cl_interp.devices import Team
 from cl_interp.loading.loaded_study import LoadedStudy
+from cl_interp.recording.losses import record_losses
 from cl_interp.recording.shard_writer import ShardWriter
 from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST, SHARDS, Manifest
@@ -38,8 +39,10 @@ def record_study(
         logging.getLogger(__name__).info(study.preprocessing)
     checkpoints = dry_runs(loaded, shards, team)
     last_of_task, failing = [checkpoints[task] for task in study.layout.tasks], []
-    require_outputs(study.layout, last_of_task)
-    checking = study.check and not is_vouched_for(study, last_of_task)
+    has_classes = not study.layout.vocabulary
+    if has_classes:
+        require_outputs(study.layout, last_of_task)
+    checking = study.check and has_classes and not is_vouched_for(study, last_of_task)
     if checking:
         check_doubts(last_of_task)
         with team.leader_first():
@@ -50,7 +53,8 @@ def record_study(
     writer.require_room()
 
     writer.record("test", team)
-    tested = Store(_manifest(study, analyses, checkpoints, writer), shards)
+    losses = record_losses(loaded, {id: x.info for id, x in checkpoints.items()}, shards, team)
+    tested = Store(_manifest(study, analyses, checkpoints, writer.entries() | losses), shards)
     if checking:
         check_order(tested, failing)
         check_distinct(tested)
@@ -58,14 +62,18 @@ def record_study(
         batched = check_logged_batches(loaded, tested)
 
     writer.record("train", team)
-    store = Store(replace(_manifest(study, analyses, checkpoints, writer), batched=batched), shards)
+    manifest = _manifest(study, analyses, checkpoints, writer.entries() | losses)
+    store = Store(replace(manifest, batched=batched), shards)
     if team.leads:
         folder.write(MANIFEST, store.manifest.to_json())
     return store
 
 
 def _manifest(
-    study: Study, analyses: AnalysisSettings, checkpoints: Mapping[int, DryRun], writer: ShardWriter
+    study: Study,
+    analyses: AnalysisSettings,
+    checkpoints: Mapping[int, DryRun],
+    entries: dict[str, list[str]],
 ) -> Manifest:
     dictionary = study.dictionary_settings
     if dictionary.method is not None:
@@ -81,6 +89,7 @@ def _manifest(
     return Manifest(
         **settings,
         analysis_settings=dict(analyses),
+        kind=study.kind,
         classes=study.layout.classes,
         names=study.layout.names,
         outputs=study.layout.outputs,
@@ -90,5 +99,5 @@ def _manifest(
         preprocessing=study.preprocessing,
         studied=checkpoints[0].studied,
         checkpoints={id: dry_run.info for id, dry_run in checkpoints.items()},
-        shards=dict(sorted(writer.entries().items())),
+        shards=dict(sorted(entries.items())),
     )

@@ -5,12 +5,14 @@ from typing import Any
 
 import pandas as pd
 
+from cl_interp.data.examples import TOKEN
 from cl_interp.report import figures
+from cl_interp.report.language import loss_section
 from cl_interp.report.page import Block, Figure, Section, Table
 from cl_interp.result_files.saved import SavedResult
 
 SCENARIOS = {
-    "task": "Task-incremental: a checkpoint chooses among the classes of the image's own task.",
+    "task": "Task-incremental: a checkpoint chooses among the classes of the {0}'s own task.",
     "class": "Class-incremental: a checkpoint chooses among all classes that it has seen.",
     "domain": "Domain-incremental: all tasks share their outputs.",
 }
@@ -20,6 +22,8 @@ def accuracy_section(result: SavedResult) -> Section:
     """The standard figures, and the matrices behind them."""
     summary = result.summary
     accuracy, metrics = summary["accuracy"], summary["metrics"]
+    if (noun := result.run.manifest.kind) == TOKEN:
+        return loss_section(result)
     if result.run.manifest.is_one_data_set:
         return _of_models(result)
     finding = f"The last checkpoint averages {metrics['final_accuracy']:.1%} over all tasks."
@@ -27,24 +31,28 @@ def accuracy_section(result: SavedResult) -> Section:
         finding += (
             f" The old tasks end {100 * forgetting:z.1f} points below their best, on average."
         )
-    caption = f"Read down a column to follow one task. {SCENARIOS[summary['scenario']]}"
+    caption = (
+        f"Read down a column to follow one task. {SCENARIOS[summary['scenario']].format(noun)}"
+    )
     within, confusion = metrics["task_il_accuracy"], metrics["task_confusion"]
     blocks: list[Block | str] = [
         *batch_caveat(result),
-        Table(_standard_figures(result), "All on test images.", {"value": "z.1f"}, name="metrics"),
+        Table(
+            _standard_figures(result), f"All on test {noun}s.", {"value": "z.1f"}, name="metrics"
+        ),
         Figure(figures.accuracy_matrix(accuracy), caption, half=bool(within), name="accuracy"),
     ]
     if within and len(accuracy) > 1:
         blocks += [
             Figure(
                 figures.accuracy_matrix(within),
-                "Task-IL: the same, choosing only among the classes of the image's own task.",
+                f"Task-IL: the same, choosing only among the classes of the {noun}'s own task.",
                 half=True,
                 name="accuracy-task-il",
             ),
             Figure(
-                figures.task_confusion(confusion),
-                "Each row is one task's test images, by the task of the class that the last "
+                figures.task_confusion(confusion, noun),
+                f"Each row is one task's test {noun}s, by the task of the class that the last "
                 "checkpoint picks. Off the diagonal, tasks are confused.",
                 half=True,
                 name="task-confusion",
@@ -71,7 +79,7 @@ def _of_models(result: SavedResult) -> Section:
         (s, manifest.checkpoints[s].name, 100 * row[0])
         for s, row in enumerate(result.summary["accuracy"])
     ).set_axis(["checkpoint", "model", "accuracy (%)"], axis=1)
-    caption = f"Each model on the same {result.run.tasks[0].test_images:,} test images."
+    caption = f"Each model on the same {result.run.tasks[0].test_images:,} test {manifest.kind}s."
     return Section(
         "Accuracy", "", [Table(table, caption, {"accuracy (%)": ".1f"}, name="accuracy")]
     )
@@ -101,13 +109,13 @@ def _standard_figures(result: SavedResult) -> pd.DataFrame:
         return metrics[name] and fmean(metrics[name][-1])
 
     baseline = {"initial": "the initial model's", "chance": "chance"}
-    means = "its own" if manifest.classifier == "nearest_mean" else "all training images"
+    means = "its own" if manifest.classifier == "nearest_mean" else f"all training {manifest.kind}s"
     rows = [
         ("Final accuracy (%)", metrics["final_accuracy"], "The last checkpoint's mean over tasks"),
         (
             "Average incremental accuracy (%)",
             metrics["average_incremental_accuracy"],
-            "Accuracy on all images of the tasks so far, averaged over checkpoints",
+            f"Accuracy on all {manifest.kind}s of the tasks so far, averaged over checkpoints",
         ),
         (
             "Forgetting (points)",

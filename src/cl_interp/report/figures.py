@@ -20,7 +20,7 @@ from cl_interp.report.theme import (
     literal,
     themed,
 )
-from cl_interp.report.units import POINTS, factor, level, level_unit
+from cl_interp.report.units import POINTS, factor, level, level_unit, within
 from cl_interp.result_files.description import Units
 
 _WHOLE = {"dtick": 1, "showgrid": False, "zeroline": False}
@@ -31,9 +31,9 @@ def accuracy_matrix(accuracy: Sequence[Sequence[float | None]]) -> go.Figure:
     return _percentages(accuracy, "task tested", "after learning task", "accuracy (%)")
 
 
-def task_confusion(shares: Sequence[Sequence[float]]) -> go.Figure:
+def task_confusion(shares: Sequence[Sequence[float]], noun: str) -> go.Figure:
     """Each task's images, by the task that they are given to."""
-    return _percentages(shares, "given to task", "images of task", "share (%)")
+    return _percentages(shares, "given to task", f"{noun}s of task", "share (%)")
 
 
 def _percentages(rows: Sequence[Sequence[float | None]], x: str, y: str, z: str) -> go.Figure:
@@ -58,13 +58,17 @@ def waterfall(account: Mapping[str, Any], units: Units) -> go.Figure:
     """From the score before to the score after, one cause at a time."""
     scale, digits = factor(units), 1 if units.unit == POINTS.unit else 3
     before, after = scale * account["accuracy_before"], scale * account["accuracy_after"]
-    causes = PARTS if pd.isna(account["drift"]) else CAUSES
+    causes = (PARTS if pd.isna(account["drift"]) else CAUSES)[0 if within(units) else 1 :]
     falls = pd.Series({cause: scale * account[cause] for cause in causes})
     low, high = (
         pd.Series({c: scale * account[f"{c}_{end}"] for c in causes}) for end in ("low", "high")
     )
     levels = before - falls.cumsum()
     ends = go.Bar(x=["before", "after"], y=[before, after], marker_color="#c5ccd3", hoverinfo="x+y")
+    if max(before, after) < 0:  # Bars that hang from zero would dwarf the causes.
+        ends = go.Scatter(
+            x=ends.x, y=ends.y, mode="markers", marker={"color": INK, "size": 9}, hoverinfo="x+y"
+        )
     steps = go.Bar(
         x=list(causes),
         y=(-falls).tolist(),
@@ -104,7 +108,7 @@ def stacked_causes(
     By default the `columns` drawn are the five causes, and `misalignment` where it is not split.
     """
     if columns is None:
-        columns = CAUSES
+        columns = CAUSES[0 if within(units) else 1 :]
         if (unsplit := causes.drift.isna()).any():
             causes = causes.assign(misalignment=causes.misalignment.where(unsplit))
             columns = [name for name in CAUSE_COLOURS if causes[name].notna().any()]
@@ -143,7 +147,7 @@ def restoration_curves(table: pd.DataFrame, x: str, goal: float, units: Units) -
         "blame": ("most blamed", BLUE),
         "variance": ("most variance", ORANGE),
         "random": ("random", GREY),
-        "shuffled": ("wrong images", GREEN),
+        "shuffled": (f"wrong {units.example}s", GREEN),
     }
     scores = table.pivot(index="features", columns="order", values="task_accuracy")
     scores = (factor(units) * scores).round(2 if units.unit == POINTS.unit else 4)
@@ -157,6 +161,7 @@ def restoration_curves(table: pd.DataFrame, x: str, goal: float, units: Units) -
         )
         for order, (name, colour) in styles.items()
     ]
-    title = literal(f"{units.name} within the task ({level_unit(units)})")
+    where = " within the task" if within(units) else ""
+    title = literal(f"{units.name}{where} ({level_unit(units)})")
     figure = themed(*lines, x=x, y=title).update_xaxes(type="category")
     return figure.add_hline(factor(units) * goal, line={"dash": "dot", "width": 1, "color": INK})

@@ -11,7 +11,7 @@ def model_name(manifest: Manifest) -> str:
 
 def title(manifest: Manifest) -> str:
     """The study's own, or one that names the model and the data."""
-    data = manifest.data_name or f"{len(manifest.names)} classes"
+    data = manifest.data_name or (f"{len(manifest.names)} classes" if manifest.names else "text")
     if manifest.is_one_data_set:
         return manifest.title or f"What {model_name(manifest)} lost on {data}"
     tasks = len(manifest.classes)
@@ -32,6 +32,14 @@ def checkpoint_name(manifest: Manifest, checkpoint: int) -> str:
     if manifest.is_one_data_set:
         return manifest.checkpoints[checkpoint].name
     return f"after task {checkpoint}"
+
+
+def step_name(manifest: Manifest, checkpoint: int) -> str:
+    """ "task 1, step 50", or "end of task 1"."""
+    task = manifest.layout.task_of(checkpoint)
+    if checkpoint == task:
+        return f"end of task {task}"
+    return f"task {task}, step {manifest.checkpoints[checkpoint].step:,}"
 
 
 def counted(count: int, noun: str) -> str:

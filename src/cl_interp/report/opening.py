@@ -55,7 +55,7 @@ def _figure(result: SavedResult, accounts: pd.DataFrame) -> Figure:
         figures.stacked_causes(accounts.set_index(labels), axis, units=units),
         f"The {units.name} that each task lost, by cause, at the site {accounts.site.iloc[0]}. "
         "Shift, readout and drift are the parts of misalignment. Bars below zero gave "
-        f"{units.name} back. Ranges in the text are 95% intervals over test images.",
+        f"{units.name} back. Ranges in the text are 95% intervals over test {units.example}s.",
         name="causes",
     )
 
@@ -64,7 +64,7 @@ def collapsed_classes(result: SavedResult, accounts: list[dict[str, Any]]) -> li
     """A sentence on the classes whose accuracy fell far more than their tasks', if there are
     any."""
     found = []
-    for account in accounts:
+    for account in accounts if result.run.manifest.names else ():
         images = result.main_tables.of_pair(pair_of(account)).images
         fall = images.right_before.astype(float) - images.right_after
         for label, own in images.groupby("label"):

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import pandas as pd
 
 from cl_interp.accounts.pair import PairId
+from cl_interp.data.examples import TOKEN
 from cl_interp.features.account import PARTS, Estimate
 from cl_interp.report import names, sentences
 from cl_interp.report.accuracy import batch_caveat
+from cl_interp.report.language import costliest_tokens
 from cl_interp.report.names import counted
 from cl_interp.report.opening import collapsed_classes, identical_checkpoints, unlearned_tasks
 from cl_interp.report.remedies import remedies
@@ -29,8 +31,8 @@ _CAUSES = {
 }
 _TESTED = {
     "class": "It is tested among all the classes that it has seen.",
-    "task": "It is told each image's task, and tested among that task's classes.",
-    "domain": "All tasks share their outputs, and it is not told an image's task.",
+    "task": "It is told each {0}'s task, and tested among that task's classes.",
+    "domain": "All tasks share their outputs, and it is not told the task of any {0}.",
 }
 _NAMED_CLASSES = 3
 
@@ -87,7 +89,8 @@ def overview(result: SavedResult) -> Overview:
         )
         final = result.summary["metrics"]["final_accuracy"]
         said = (
-            f"The last checkpoint gets {final:.0%} of the test images right, averaged over tasks."
+            f"The last checkpoint gets {final:.0%} of the test {units.example}s right, averaged "
+            "over tasks."
         )
         return Overview(_run(result), f"{reason}.", said, cautions, [], "", [], None)
     lost, worst = mean_estimate(accounts, "lost"), accounts.loc[accounts.lost.idxmax()]
@@ -105,7 +108,10 @@ def overview(result: SavedResult) -> Overview:
         finding.append(
             f"{names.subject(result.run.manifest, int(worst.task))} lost most, from {change}."
         )
-    finding += _hardest_hit(result, accounts) if forgot else collapsed_classes(result, records)
+    if result.run.manifest.kind == TOKEN:
+        finding += costliest_tokens(result, int(worst.task)) if forgot else []
+    else:
+        finding += _hardest_hit(result, accounts) if forgot else collapsed_classes(result, records)
     finding += _initial(result)
     explained = accounts if lost.low > 0 else accounts.loc[[worst.name]]
     return Overview(
@@ -140,6 +146,9 @@ def _run(result: SavedResult) -> str:
     if manifest.is_one_data_set:
         ends = [names.checkpoint_name(manifest, s) for s in manifest.pairs[-1]]
         return f"{ends[0]} and {ends[1]} are compared on {data}. {manifest.preprocessing}"
+    if manifest.kind == TOKEN:
+        tasks = counted(len(manifest.classes), "task")
+        return f"The language model, {model}, was saved after each of {tasks} of text, from {data}."
     sizes = sorted(set(map(len, manifest.classes)))
     classes = (
         counted(sizes[0], "class") if len(sizes) == 1 else f"{sizes[0]} to {sizes[-1]} classes"
@@ -149,7 +158,7 @@ def _run(result: SavedResult) -> str:
     rule = {"head": "", "nearest_mean": " It predicts the class whose mean is nearest."}
     return (
         f"The model, {model}, learned {counted(len(manifest.classes), 'task')} of {classes}{source}"
-        f"{order}. {_TESTED[manifest.scenario]}"
+        f"{order}. {_TESTED[manifest.scenario].format(manifest.kind)}"
         + rule.get(manifest.classifier, " It predicts by the study's own classifier.")
     )
 
@@ -160,9 +169,8 @@ def _fall(result: SavedResult, accounts: pd.DataFrame, lost: Estimate) -> str:
         level(accounts[f"accuracy_{end}"].mean(), units) for end in ("before", "after")
     )
     verb = "fell" if lost.low > 0 else "rose" if lost.high < 0 else "went"
-    images = counted(
-        sum(result.run.tasks[task].test_images for task in accounts.task), "test image"
-    )
+    tested = (result.run.tasks[task] for task in accounts.task)
+    images = counted(sum(x.test_tokens or x.test_images for x in tested), f"test {units.example}")
     noise = ", which is within the noise" if verb == "went" and lost.value else ""
     if manifest.is_one_data_set:
         return f"On {images}, {units.name} {verb} from {before} to {after}{noise}."

@@ -19,6 +19,7 @@ from cl_interp.result_files.saved import SavedResult
 from cl_interp.result_files.tables import PAIR_COLUMNS
 
 _FEATURE = ["site", "feature"]
+_OF_TEXT = ("passages", "lost_tokens")
 
 
 def page_data(result: SavedResult, catalogue: Catalogue, partial: bool = False) -> dict[str, Any]:
@@ -37,6 +38,8 @@ def page_data(result: SavedResult, catalogue: Catalogue, partial: bool = False) 
         "title": names.title(manifest),
         "partial": partial,
         "oneDataSet": manifest.is_one_data_set,
+        "example": manifest.kind,
+        "steps": [names.step_name(manifest, s) for s in manifest.in_order],
         "scenario": manifest.scenario,
         "units": {"name": units.name, "unit": units.unit, "factor": factor(units)},
         "stable": STABLE,
@@ -74,14 +77,15 @@ def concept_images(result: SavedResult) -> pd.DataFrame:
 def about_feature(catalogue: Catalogue, site: str, feature: int) -> Catalogue:
     """The part of a catalogue that one feature's view shows."""
     own = {}
-    for name in ("history", "neighbours", "firing", "support", "examples"):
+    for name in ("history", "neighbours", "firing", "support", "examples", "steps"):
         table = getattr(catalogue, name)
         own[name] = table[(table.site == site) & (table.feature == feature)]
     examples, near = catalogue.examples, own["neighbours"].neighbour
     theirs = examples[(examples.site == site) & examples.feature.isin(near) & (examples.band == 0)]
     own["examples"] = pd.concat([own["examples"], theirs])
     images = catalogue.images.merge(own["examples"][IMAGE].drop_duplicates())
-    return replace(catalogue, **own, images=images, image_features=catalogue.image_features.head(0))
+    own |= {name: getattr(catalogue, name).head(0) for name in ("image_features", *_OF_TEXT)}
+    return replace(catalogue, **own, images=images)
 
 
 def about_image(catalogue: Catalogue, image: pd.DataFrame, features: pd.DataFrame) -> Catalogue:
@@ -93,7 +97,7 @@ def about_image(catalogue: Catalogue, image: pd.DataFrame, features: pd.DataFram
     images = pd.concat([image, others]).drop_duplicates(IMAGE)
     empty = {
         name: getattr(catalogue, name).head(0)
-        for name in ("history", "neighbours", "firing", "support")
+        for name in ("history", "neighbours", "firing", "support", "steps", *_OF_TEXT)
     }
     return replace(catalogue, **empty, examples=examples, images=images, image_features=features)
 

@@ -25,7 +25,7 @@ def _new_head(result: SavedResult, accounts: pd.DataFrame) -> list[str]:
     """Heads are compared by final accuracy on the same tasks, and must not cost the others more
     than they win."""
     summary, units, tasks = result.summary, result.run.units, accounts.task.tolist()
-    if result.run.manifest.is_one_data_set:
+    if result.run.manifest.is_one_data_set or units.example == TOKEN:
         if (readable := accounts.misalignment.mean()) < WORTHWHILE * accounts.lost.mean():
             return []
         return [
@@ -34,9 +34,11 @@ def _new_head(result: SavedResult, accounts: pd.DataFrame) -> list[str]:
         ]
     own, finals = summary["accuracy"][-1], {}
     if "probe_accuracy" in summary:
-        finals["a linear head fitted to all training images"] = summary["probe_accuracy"][-1]
+        finals[f"a linear head fitted to all training {units.example}s"] = summary[
+            "probe_accuracy"
+        ][-1]
     if result.run.manifest.classifier != "nearest_mean":
-        finals["the nearest mean of each class's training images"] = summary["metrics"][
+        finals[f"the nearest mean of each class's training {units.example}s"] = summary["metrics"][
             "nearest_mean_accuracy"
         ][-1]
     if "probes_repair" in result.tables:

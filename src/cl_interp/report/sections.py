@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from cl_interp.accounts.pair import PairId
+from cl_interp.data.examples import TOKEN
 from cl_interp.features.account import CAUSES
 from cl_interp.features.stability import STABLE
 from cl_interp.report import figures, sentences
@@ -14,9 +15,10 @@ from cl_interp.report.accuracy import accuracy_section
 from cl_interp.report.opening import opening
 from cl_interp.report.overview import main_accounts
 from cl_interp.report.page import Block, Figure, Section, Table
+from cl_interp.report.steps import steps_section
 from cl_interp.report.task_section import task_section
 from cl_interp.report.timeline import timeline
-from cl_interp.report.units import POINTS, amount, factor
+from cl_interp.report.units import POINTS, amount, factor, within
 from cl_interp.result_files.description import Units
 from cl_interp.result_files.saved import INITIAL, REPORT, SavedResult
 from cl_interp.result_files.summary import flat_account
@@ -31,6 +33,11 @@ _CLASSIFIERS = {
     "nearest_mean": "Accuracies are those of the nearest class mean, not of the saved heads.",
     CUSTOM: "Accuracies are those of the study's `classifier`, not of the saved heads.",
 }
+_SAMPLED = (
+    "Losses are over all the test text. The table counts the tokens whose activations were "
+    "studied. Each window's first is not among them: it is an attention sink, far larger than the "
+    "rest."
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Sections:
     finding: Section
     accuracy: list[Section]
     depth: list[Section]
+    steps: list[Section]
     tasks: dict[PairId, Section]
     timeline: list[Section]
     analyses: list[Section]
@@ -48,7 +56,7 @@ class Sections:
     def in_order(self) -> list[Section]:
         """All of them, with the tasks' as one."""
         tasks = [Section("Task by task", "", list(self.tasks.values()))] if self.tasks else []
-        first = [self.finding, *self.accuracy, *self.depth, *tasks]
+        first = [self.finding, *self.accuracy, *self.depth, *self.steps, *tasks]
         return [*first, *self.timeline, *self.analyses, *self.about]
 
 
@@ -60,11 +68,20 @@ def report_sections(result: SavedResult, analyses: Sequence[Section]) -> Section
         finding=opening(result, main_accounts(result)),
         accuracy=[accuracy_section(result), *initial],
         depth=[_depth(accounts, units)] if accounts.site.nunique() > 1 else [],
+        steps=steps_section(result),
         tasks={pair: task_section(result, pair) for pair, _ in result.run.latents},
         timeline=timeline(result),
-        analyses=list(analyses),
+        analyses=[*analyses, *_left_out(result)],
         about=[_provenance(result), *([_quality(result)] if result.run.manifest.pairs else [])],
     )
+
+
+def _left_out(result: SavedResult) -> list[Section]:
+    said = [
+        f'The analysis "{name}" needs {need}, so it does not apply to {result.run.units.example}s.'
+        for name, need in result.run.manifest.inapplicable.items()
+    ]
+    return [Section("Not applicable", " ".join(said))] if said else []
 
 
 def _initial(initial: dict[str, Any], units: Units) -> list[Section]:
@@ -92,7 +109,7 @@ def _depth(accounts: pd.DataFrame, units: Units) -> Section:
     if profile.readout.isna().any():
         finding = "Some checkpoints' units are unrelated, so the loss cannot be traced by depth."
     elif total < 0.005:
-        finding = "Among the old classes nothing is lost, so there is nothing to locate."
+        finding = f"Nothing is lost{within(units)}, so there is nothing to locate."
     else:
         how = (
             "Most forgetting enters"
@@ -101,7 +118,7 @@ def _depth(accounts: pd.DataFrame, units: Units) -> Section:
         )
         finding = (
             f"{how} at {steps.idxmax()}: {amount(most, units)} of the {amount(total, units)} "
-            f"{units.unit} lost among a task's own classes, averaged over tasks."
+            f"{units.unit} lost{within(units)}, averaged over tasks."
         )
     caption = (
         "The account at each site, from shallow to deep, averaged over tasks. Green is what the "
@@ -117,6 +134,7 @@ def _depth(accounts: pd.DataFrame, units: Units) -> Section:
 
 def _quality(result: SavedResult) -> Section:
     tables, unit, scale = result.main_tables, result.run.units.unit, factor(result.run.units)
+    noun = result.run.units.example
     table = tables.dictionaries.set_index(PAIR_COLUMNS)[["features", "stable", "l0", "fvu"]]
     finding = "No site has features."
     if table.features.any() and table.fvu.notna().any():
@@ -126,8 +144,8 @@ def _quality(result: SavedResult) -> Section:
             "unexplained. The accounts do not depend on that."
         )
     if len(accounts := tables.accounts.set_index(PAIR_COLUMNS)):
-        within = accounts.task_accuracy_before - accounts.task_accuracy_after
-        table[f"lost within the task ({unit})"] = scale * within
+        lost = accounts.task_accuracy_before - accounts.task_accuracy_after
+        table[f"lost within the task ({unit})"] = scale * lost
         table[f"covered ({unit})"] = scale * accounts.covered
         for end in ("before", "after"):
             change = accounts[f"spliced_{end}"] - accounts[f"accuracy_{end}"]
@@ -135,9 +153,9 @@ def _quality(result: SavedResult) -> Section:
     names = {"l0": "active at once", "fvu": "unexplained variance"}
     shown = table.reset_index().drop(columns="before").rename(columns=names)
     caption = (
-        "Each site has one dictionary, here measured on each old task's test images. A stable "
+        f"Each site has one dictionary, here measured on each old task's test {noun}s. A stable "
         f"feature recurs, at a correlation over {STABLE}, in dictionaries of two disjoint halves "
-        "of the training images. Covered is what the earlier checkpoint loses when its features "
+        f"of the training {noun}s. Covered is what the earlier checkpoint loses when its features "
         f"alone change. Spliced is the change in a checkpoint's {result.run.units.name} when the "
         "reconstruction replaces its activations."
     )
@@ -154,8 +172,8 @@ def _provenance(result: SavedResult) -> Section:
         {
             "task": task,
             "classes": ", ".join(manifest.layout.class_names(task)),
-            "training images": info.training_images,
-            "test images": info.test_images,
+            f"training {manifest.kind}s": info.training_images,
+            f"test {manifest.kind}s": info.test_images,
             "checkpoint": manifest.checkpoints[task].name,
             "head": ", ".join(manifest.checkpoints[task].head_paths),
             "loading": " ".join(manifest.checkpoints[task].notes),
@@ -164,7 +182,7 @@ def _provenance(result: SavedResult) -> Section:
     )
     blocks: list[Block | str] = [
         f"Preprocessing: {manifest.preprocessing}",
-        _CLASSIFIERS[manifest.classifier],
-        Table(table if table.loading.any() else table.drop(columns="loading"), name="checkpoints"),
+        _SAMPLED if manifest.kind == TOKEN else _CLASSIFIERS[manifest.classifier],
+        Table(table.loc[:, (table != "").any()], name="checkpoints"),
     ]
     return Section("How this was made", "", blocks)

@@ -50,7 +50,7 @@ def headline(account: Mapping[str, Any], task: str, units: Units = POINTS) -> st
     if account["lost_high"] < 0:
         return f"{task} rose {change}: on balance nothing was forgotten."
     if account["lost_low"] <= 0:
-        return f"{task} went {change}: no forgetting beyond the noise of its test images."
+        return f"{task} went {change}: no forgetting beyond the noise of its test {units.example}s."
     parts = _sizeable(account, PARTS, account["lost"])
     clauses = [clause for part in parts if (clause := _clause(account, part, units))]
     return " ".join([f"{task} fell {change}.", *(clauses or ["No one cause stands out."])])
@@ -129,11 +129,11 @@ def cautions(account: Mapping[str, Any], units: Units) -> list[str]:
         )
     if account["competition_low"] > 0 and account["competition"] >= SIZEABLE * account["lost"]:
         found.append(
-            "With a new head, fitted to all tasks' training images, this task's competition would "
-            f"be {amount(account['competition_refitted'], units)} {units.unit} in place of "
-            f"{amount(account['competition'], units)}. Had the backbone also stayed frozen, it "
-            f"would be {amount(account['competition_frozen'], units)}: more classes cost that much "
-            "even when nothing is forgotten."
+            f"With a new head, fitted to all tasks' training {units.example}s, this task's "
+            f"competition would be {amount(account['competition_refitted'], units)} {units.unit} "
+            f"in place of {amount(account['competition'], units)}. Had the backbone also stayed "
+            f"frozen, it would be {amount(account['competition_frozen'], units)}: more classes "
+            "cost that much even when nothing is forgotten."
         )
     if not math.isnan(renewed := account["accuracy_batchnorm"]):
         found.append(

@@ -7,11 +7,13 @@ from typing import Any
 import pandas as pd
 
 from cl_interp.accounts.pair import PairId
+from cl_interp.data.examples import TOKEN
 from cl_interp.features.blame import SHOWN
 from cl_interp.features.stability import STABLE
 from cl_interp.report import figures, names, sentences
+from cl_interp.report.language import sample_caveat
 from cl_interp.report.page import Block, Figure, Section, Widget
-from cl_interp.report.units import amount, level
+from cl_interp.report.units import amount, level, within
 from cl_interp.result_files.description import Units
 from cl_interp.result_files.saved import SavedResult
 from cl_interp.result_files.tables import MainTables
@@ -29,7 +31,7 @@ def task_section(result: SavedResult, pair: PairId) -> Section:
     own, units, manifest = result.main_tables.of_pair(pair), result.run.units, result.run.manifest
     blocks: list[Block | str] = []
     name = f"task-{pair.task}-{pair.site}-{pair.after}"
-    images = names.counted(result.run.tasks[pair.task].test_images, "test image")
+    images = names.counted(result.run.tasks[pair.task].test_images, f"test {units.example}")
     finding = "A skip connection bypasses this site, so it has features but no account."
     if len(own.accounts):
         account = own.accounts.iloc[0].to_dict()
@@ -38,6 +40,11 @@ def task_section(result: SavedResult, pair: PairId) -> Section:
             f"Each bar is the {units.name} that one cause takes or gives on the {images}, from "
             f"checkpoint {pair.before} to checkpoint {pair.after}, with its 95% interval."
         )
+        if manifest.kind == TOKEN:
+            caption = (
+                "Each bar is what one cause takes or gives, with its 95% interval. "
+                f"{sample_caveat(result, pair.task)}"
+            )
         waterfall = Figure(figures.waterfall(account, units), caption, name=f"{name}-account")
         blocks += [waterfall, *sentences.cautions(account, units)]
     features = f"{reproducibility(own)} {_coverage(own, units)}".strip()
@@ -69,7 +76,7 @@ def reproducibility(own: MainTables) -> str:
     if math.isnan(quality.stable):
         return f"The {quality.features} features are yours, so their stability is not measured."
     count = f"{quality.stable:.0f} of the site's {quality.features} features"
-    said = f"{count} recur in dictionaries of disjoint halves of the images"
+    said = f"{count} recur in dictionaries of disjoint halves of the data"
     if len(shown := shown_features(own)):
         kind = "most blamed" if shown.blame.notna().all() else "largest"
         said += f", and {(shown.stability > STABLE).sum()} of the {len(shown)} {kind}"
@@ -83,13 +90,13 @@ def _coverage(own: MainTables, units: Units) -> str:
     if not len(own.accounts) or not len(own.features):
         return ""
     account = own.accounts.iloc[0]
-    within = account.task_accuracy_before - account.task_accuracy_after
+    lost = account.task_accuracy_before - account.task_accuracy_after
     if account.lost_low <= 0 or math.isnan(account.covered):
         return ""
-    if within < 0.01:
-        return "Next to nothing is lost among the task's own classes, for the features to cover."
+    if lost < 0.01:
+        return f"Next to nothing is lost{within(units)}, for the features to cover."
     return (
-        f"Among the task's own classes {amount(within, units)} {units.unit} are lost. Giving the "
+        f"The loss{within(units)} is {amount(lost, units)} {units.unit}. Giving the "
         "earlier checkpoint the later directions of all the features, and changing nothing else, "
         f"costs {amount(account.covered, units)}."
     )
@@ -102,25 +109,26 @@ def _restoration(own: MainTables, units: Units, name: str) -> list[Block | str]:
     scores = some.pivot(index="features", columns="order", values="task_accuracy").iloc[-1]
     said = (
         f"Giving the {scores.name} most blamed features their old directions back, from the later "
-        f"checkpoint alone, takes its {units.name} among the task's own classes from "
+        f"checkpoint alone, takes its {units.name}{within(units)} from "
         f"{level(account.task_accuracy_after, units)} to {level(scores['blame'], units)}. Those "
         f"of most variance reach {level(scores['variance'], units)}, random ones "
-        f"{level(scores['random'], units)}, and the same features given to the wrong images "
-        f"{level(scores['shuffled'], units)}."
+        f"{level(scores['random'], units)}, and the same features given to the wrong "
+        f"{units.example}s {level(scores['shuffled'], units)}."
     )
     if scores["blame"] < scores.drop("blame").max() - 0.01:
         said += " So blame does worse than a control here."
     if len(gains := own.specificity.dropna()):
         said += (
             f" Restored alone, each changes {units.name} on average by "
-            f"{amount(gains.accuracy_gain_firing.mean(), units)} {units.unit} on the images where "
-            f"it fires, and by {amount(gains.accuracy_gain_elsewhere.mean(), units)} elsewhere."
+            f"{amount(gains.accuracy_gain_firing.mean(), units)} {units.unit} on the "
+            f"{units.example}s where it fires, and by "
+            f"{amount(gains.accuracy_gain_elsewhere.mean(), units)} elsewhere."
         )
     lost = account.task_accuracy_before - account.task_accuracy_after
     return [
         said
         if scores.name and account.lost_low > 0 and lost >= 0.01
-        else "Next to nothing is lost among the task's own classes, for the features to win back.",
+        else f"Next to nothing is lost{within(units)}, for the features to win back.",
         Figure(
             figures.restoration_curves(
                 restore, "features restored", account.task_accuracy_before, units

@@ -25,7 +25,7 @@ _MEASURES = {
     ),
     "recoverability": (
         "recoverability (R², %)",
-        "The same rows, by how well each checkpoint alone predicts the feature on all test images. "
+        "The same rows, by how well each checkpoint alone predicts the feature on all test data. "
         "A row that fades in strength but stays dark here is hidden, not lost.",
     ),
 }

@@ -1,5 +1,6 @@
 """Scores as the report writes them: accuracy in percent and points, any other in its own unit."""
 
+from cl_interp.data.examples import TOKEN
 from cl_interp.result_files.description import Units
 
 POINTS = Units()
@@ -25,6 +26,11 @@ def amount(change: float, units: Units = POINTS) -> str:
 def level(score: float, units: Units = POINTS) -> str:
     """A score: "84%", or "−0.42 nats"."""
     return f"{score:.0%}" if units.unit == POINTS.unit else f"{amount(score, units)} {units.unit}"
+
+
+def within(units: Units) -> str:
+    """The words that set a task's own classes apart from all. Tokens have no classes."""
+    return "" if units.example == TOKEN else " among the task's own classes"
 
 
 def level_unit(units: Units) -> str:

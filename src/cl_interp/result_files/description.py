@@ -6,9 +6,11 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from cl_interp.accounts.pair import PairId
+from cl_interp.data.examples import IMAGE
 from cl_interp.metrics import ACCURACY
 from cl_interp.store.manifest import Manifest
 from cl_interp.store.store import Store
+from cl_interp.store.text import ScoredText
 
 
 class Units(BaseModel, frozen=True):
@@ -16,6 +18,8 @@ class Units(BaseModel, frozen=True):
 
     name: str = ACCURACY.name
     unit: str = ACCURACY.unit
+    example: str = IMAGE
+    """What one example is called."""
 
 
 class TaskInfo(BaseModel, frozen=True):
@@ -25,6 +29,8 @@ class TaskInfo(BaseModel, frozen=True):
     test_images: int
     learned: bool
     """Whether its own checkpoint does better than chance."""
+    test_tokens: int = 0
+    """For a language model, all scored tokens, of which the test examples are a sample."""
 
 
 class SavedSection(BaseModel, frozen=True):
@@ -68,6 +74,14 @@ class RunInfo(BaseModel, frozen=True):
 def task_info(store: Store, task: int) -> TaskInfo:
     """A task is not learned if its own checkpoint guesses, among the task's classes or among all
     that it has seen. Every class counts alike, and too few test images prove nothing."""
+    sizes = {
+        "training_images": len(store.rows(task, "train")),
+        "test_images": len(store.rows(task, "test")),
+    }
+    if store.layout.vocabulary:
+        return TaskInfo(
+            **sizes, learned=True, test_tokens=int(ScoredText(store, task).counts.sum())
+        )
     logits, targets = store.logits(task, task, "test"), store.rows(task, "test").targets
 
     def guesses(choices: Tensor) -> bool:
@@ -77,8 +91,4 @@ def task_info(store: Store, task: int) -> TaskInfo:
         return chance < 1 and balanced / len(targets.unique()) <= chance + noise
 
     among = store.layout.columns(task).unique(), store.layout.choices(task, task)
-    return TaskInfo(
-        training_images=len(store.rows(task, "train")),
-        test_images=len(targets),
-        learned=not any(map(guesses, among)),
-    )
+    return TaskInfo(**sizes, learned=not any(map(guesses, among)))

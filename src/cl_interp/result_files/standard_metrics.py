@@ -15,6 +15,7 @@ from cl_interp.models.readouts import Head, nearest_mean_head
 from cl_interp.store.outcomes import accuracy_matrix, outcomes
 from cl_interp.store.shards import Shard
 from cl_interp.store.store import Store
+from cl_interp.store.text import ScoredText
 
 Matrix = list[list[Any]]
 """`[i][j]` is about task `j` after task `i`, and None where `j > i`."""
@@ -37,10 +38,16 @@ def average_forgetting(accuracy: Matrix) -> float | None:
 def _measure(store: Store) -> dict[str, Any]:
     layout, batched = store.layout, store.manifest.batched
     accuracy: Matrix = accuracy_matrix(store)
-    sizes = [len(store.rows(task, "test")) for task in layout.tasks]
+    sizes = [
+        int(ScoredText(store, task).counts.sum())
+        if layout.vocabulary
+        else len(store.rows(task, "test"))
+        for task in layout.tasks
+    ]
     curve = [fmean(row[: i + 1], sizes[: i + 1]) for i, row in enumerate(accuracy)]
     changes = [accuracy[-1][task] - accuracy[task][task] for task in layout.tasks[:-1]]
-    forward, baseline = _forward_transfer(store)
+    has_classes = not layout.vocabulary
+    forward, baseline = _forward_transfer(store) if has_classes else (None, None)
     competing = layout.scenario == "class"
     return {
         "final_accuracy": fmean(accuracy[-1]),
@@ -52,9 +59,9 @@ def _measure(store: Store) -> dict[str, Any]:
         "forward_transfer_baseline": baseline,
         "task_il_accuracy": _matrix(store, partial(_within_task, store)) if competing else None,
         "task_confusion": _task_confusion(store) if competing else None,
-        "top5_accuracy": _matrix(store, partial(_top_five, store)),
+        "top5_accuracy": _matrix(store, partial(_top_five, store)) if has_classes else None,
         "head_accuracy": _head_accuracy(store, accuracy),
-        "nearest_mean_accuracy": _nearest_mean_accuracy(store, accuracy),
+        "nearest_mean_accuracy": _nearest_mean_accuracy(store, accuracy) if has_classes else None,
         "batched": batched.model_dump() if batched else None,
     }
 

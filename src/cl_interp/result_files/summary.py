@@ -11,11 +11,13 @@ import pandas as pd
 from cl_interp.errors import InputError
 from cl_interp.features.account import CAUSES
 from cl_interp.files import strict_json
+from cl_interp.metrics import ACCURACY
 from cl_interp.result_files.description import Units
 from cl_interp.result_files.standard_metrics import standard_metrics
 from cl_interp.result_files.tables import PROMPT_PARTS
 from cl_interp.store.outcomes import accuracy_matrix
 from cl_interp.store.store import Store
+from cl_interp.store.text import ScoredText
 
 FORMAT = 2
 SUMMARY = "summary.json"
@@ -64,8 +66,15 @@ def summarise(
         "metrics": metrics,
         "accounts": accounts,
     }
-    if units != Units():
-        summary["metric"] = units.model_dump()
+    if (units.name, units.unit) != (ACCURACY.name, ACCURACY.unit):
+        summary["metric"] = {"name": units.name, "unit": units.unit}
+    if store.layout.vocabulary:
+        texts = [ScoredText(store, task) for task in store.layout.tasks]
+        summary["loss"] = [
+            [-x.mean(i) if x.task <= i else None for x in texts] for i in store.layout.tasks
+        ]
+        if -1 in store.manifest.checkpoints:
+            summary["initial_loss"] = [-x.mean(-1) for x in texts]
     for added in additions:
         summary |= {name: value for name, value in added.items() if name not in summary}
     return json.loads(strict_json(summary))

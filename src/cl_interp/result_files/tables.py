@@ -26,6 +26,8 @@ class MainTables(FeatureTables):
     """The tables that every run has. Each begins with `PAIR_COLUMNS`."""
 
     accounts: pd.DataFrame = field(default_factory=pd.DataFrame)
+    steps: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """The account at each checkpoint, where some lie within a task."""
 
     def of_pair(self, pair: PairId) -> "MainTables":
         """Each table's rows about one pair."""
@@ -41,10 +43,13 @@ MAIN_TABLES = [table.name for table in fields(MainTables)]
 
 
 def main_tables(
-    accounts: Mapping[PairId, PairAccount], features: Mapping[PairId, PairFeatures]
+    accounts: Mapping[PairId, PairAccount],
+    features: Mapping[PairId, PairFeatures],
+    steps: pd.DataFrame,
 ) -> MainTables:
     """The tables of all pairs, in the order of `features`."""
     parts: dict[str, list[pd.DataFrame]] = {name: [] for name in MAIN_TABLES}
+    parts["steps"] = [steps] if len(steps) else []
     for pair, found in features.items():
         tables = dict(vars(found.tables))
         if pair in accounts:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from cl_interp.data.examples import IMAGE, TOKEN
 from cl_interp.errors import InputError
 from cl_interp.keys import key_of
 from cl_interp.models.model import SiteInfo
@@ -20,6 +21,7 @@ MANIFEST = "store/manifest.json"
 SHARDS = "store/shards"
 LOGITS = "#logits"
 ROWS = "#rows"
+TOKENS, LOSSES, VOCABULARY = "#tokens", "#losses", "#vocabulary"
 
 
 class CheckpointInfo(BaseModel, frozen=True):
@@ -46,6 +48,8 @@ class CheckpointInfo(BaseModel, frozen=True):
     """Whether its `forward` is told each image's task."""
     prompt_keys: list[str] = []
     """The weights by which it chooses among prompts."""
+    outputs: int | None = None
+    """A language model's number of outputs."""
 
 
 class BatchedAccuracy(BaseModel, frozen=True):
@@ -65,6 +69,8 @@ class Manifest(StudySettings):
     classes: tuple[tuple[int, ...], ...]
     names: dict[int, str]
     outputs: Outputs
+    kind: str = IMAGE
+    """What one example is."""
     classifier: str = "head"
     dictionary: DictionarySettings = field(default_factory=lambda: dictionary_settings({}))
     pairs: list[tuple[int, int]] = field(default_factory=list)
@@ -87,7 +93,8 @@ class Manifest(StudySettings):
     def layout(self) -> Layout:
         """Each task's classes, and the outputs that stand for them."""
         tasks = {id: x.task for id, x in self.checkpoints.items() if x.task is not None}
-        return Layout(self.scenario, self.classes, self.names, self.outputs, tasks)
+        vocabulary = min(x.outputs or 0 for x in self.checkpoints.values())
+        return Layout(self.scenario, self.classes, self.names, self.outputs, tasks, vocabulary)
 
     @cached_property
     def distinct_tasks(self) -> list[int]:
@@ -102,6 +109,21 @@ class Manifest(StudySettings):
     def is_one_data_set(self) -> bool:
         """Whether several models are compared on the same data, and not on a sequence of tasks."""
         return len(self.classes) > 1 and self.distinct_tasks == [0]
+
+    @property
+    def inapplicable(self) -> dict[str, str]:
+        """The built-in analyses that were asked for but do not apply, each with what it needs."""
+        ours = [name for name in self.analyses if self.analysis_settings.get(name) is not None]
+        if self.kind == TOKEN:
+            return dict.fromkeys(ours, "classes")
+        derivatives = [name for name in ours if name in ("ftle", "ntk") and self.kind != IMAGE]
+        return dict.fromkeys(derivatives, "inputs that are real numbers")
+
+    @cached_property
+    def in_order(self) -> list[int]:
+        """The ids of all checkpoints but the initial one, in the order of training."""
+        trained = (id for id in self.checkpoints if id >= 0)
+        return sorted(trained, key=lambda id: (self.layout.task_of(id), id < len(self.classes), id))
 
     def later(self, task: int) -> int:
         """The latest checkpoint that a task's own is compared with, or else the last."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cl_interp.metrics import ACCURACY, Metric, predict
 from cl_interp.store.store import Store
+from cl_interp.store.text import ScoredText
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,12 @@ class Outcomes:
 
 def outcomes(store: Store, checkpoint: int, task: int, metric: Metric = ACCURACY) -> Outcomes:
     """The checkpoint's picks, and the metric's margins."""
-    logits, targets = store.logits(checkpoint, task, "test"), store.rows(task, "test").targets
+    rows = store.rows(task, "test")
+    if store.layout.vocabulary:
+        text = ScoredText(store, task)
+        expected = text.predictions(checkpoint, rows.ids)
+        return Outcomes(expected, expected == rows.targets, text.scores(checkpoint, rows.ids))
+    logits, targets = store.logits(checkpoint, task, "test"), rows.targets
     choices = store.layout.choices(task, checkpoint)
     predictions = predict(logits, choices)
     return Outcomes(predictions, predictions == targets, metric.margin(logits, targets, choices))
@@ -30,11 +36,14 @@ def outcomes(store: Store, checkpoint: int, task: int, metric: Metric = ACCURACY
 
 def accuracy_matrix(store: Store) -> list[list[float | None]]:
     """`[i][j]`: test accuracy on task `j` after task `i`, or None where `j > i`."""
+
+    def accuracy(checkpoint: int, task: int) -> float:
+        if store.layout.vocabulary:
+            return ScoredText(store, task).accuracy(checkpoint)
+        return float(outcomes(store, checkpoint, task).right.double().mean())
+
     tasks = store.layout.tasks
-    return [
-        [float(outcomes(store, i, j).right.double().mean()) if j <= i else None for j in tasks]
-        for i in tasks
-    ]
+    return [[accuracy(i, j) if j <= i else None for j in tasks] for i in tasks]
 
 
 def outcome_table(store: Store, before: int, after: int, metric: Metric = ACCURACY) -> pd.DataFrame:

@@ -21,6 +21,8 @@ from cl_interp.study.layout import SPLITS, Split
 OUTLYING = 5.0
 """An image is an outlier if it lies this many times as far out as nine in ten of its split do."""
 
+LOGITS_AT_ONCE = 2**25
+
 Selection = dict[int, Tensor]
 """For each of some tasks, ascending positions of images in one of its splits."""
 
@@ -102,8 +104,14 @@ class Site:
 
     def choose(self, task: int, split: Split, count: int) -> Int[Tensor, " image"]:
         """A seeded choice of at most `count` inliers, ascending."""
-        images = self.inliers(task, split)
-        return images[shuffled(len(images), self.store.seed)[:count]].sort().values
+        return self.in_random_order(task, split, self.inliers(task, split))[:count].sort().values
+
+    def in_random_order(self, task: int, split: Split, images: Tensor) -> Int[Tensor, " image"]:
+        """A seeded shuffle, in which the tokens of a window stay together."""
+        if (groups := self.store.rows(task, split).groups) is None:
+            return images[shuffled(len(images), self.store.seed)]
+        lots = shuffled(int(groups[-1]) + 1, self.store.seed)
+        return images[lots[groups[images]].argsort(stable=True)]
 
     def select(self, tasks: Sequence[int], split: Split, rows: int) -> Selection:
         """A choice of images, evenly from the tasks, whose stored rows are at most `rows`."""
@@ -130,7 +138,7 @@ class Site:
         """Batches of a task's images, with each checkpoint's activations at every position."""
         if self.info.positions == 1:
             size = max(2**24 // (len(checkpoints) * self.info.width), 1)
-            for rows in images.split(min(size, 4096)):
+            for rows in self._batches(task, split, images, min(size, 4096)):
                 yield rows, {s: self.stored(s, split, {task: rows}).values for s in checkpoints}
             return
         loaded = require_loaded(self.loaded)
@@ -140,6 +148,15 @@ class Site:
             with torch.no_grad():
                 whole = {s: x.upto(self.name)(inputs).float() for s, x in models.items()}
             yield rows, {s: resized(h, self.info.width) for s, h in whole.items()}
+
+    def _batches(self, task: int, split: Split, images: Tensor, size: int) -> Sequence[Tensor]:
+        """Tokens come in whole windows, few enough for their logits to be held."""
+        if (groups := self.store.rows(task, split).groups) is None:
+            return images.split(size)
+        sizes = groups[images].unique_consecutive(return_counts=True)[1]
+        starts = sizes.cumsum(0) - sizes
+        batch = starts // min(size, max(LOGITS_AT_ONCE // self.store.layout.vocabulary, 1))
+        return images.tensor_split(starts[1:][batch.diff() > 0])
 
 
 def studied_sites(store: Store, loaded: LoadedStudy | None = None) -> list[Site]:

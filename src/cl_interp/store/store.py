@@ -29,6 +29,8 @@ class Rows:
     labels: Int[Tensor, " image"]
     targets: Int[Tensor, " image"]
     """The model's output for each label."""
+    groups: Int[Tensor, " image"] | None = None
+    """For tokens, the number of each one's window."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -75,7 +77,7 @@ class Store:
         self, task: int, split: Split, what: str = ROWS, checkpoint: int | None = None
     ) -> list[str]:
         """The keys of one entry's shards: name them in a cache key to depend on just that entry."""
-        if what not in (ROWS, LOGITS, *self.manifest.sites):
+        if not what.startswith("#") and what not in self.manifest.sites:
             raise InputError(
                 f"The site {what!r} was not recorded. {suggest(what, self.manifest.sites)}"
             )
@@ -110,13 +112,21 @@ class Store:
         if (task, split) not in self._rows:
             keys = self.stored(task, split)
             ids, labels = (torch.cat(list(self.parts(keys, name))) for name in ("ids", "labels"))
-            self._rows[task, split] = Rows(ids, labels, self.layout.targets(labels))
+            groups = list(self.parts(keys, "groups"))
+            self._rows[task, split] = Rows(
+                ids, labels, self.layout.targets(labels), torch.cat(groups) if groups else None
+            )
         return self._rows[task, split]
 
     def thumbnails(self, task: int) -> UInt8[Tensor, "image colour y x"] | None:
         """Small copies of a task's test images; None if the inputs are not images."""
         parts = list(self.parts(self.stored(task, "test"), "thumbnails"))
         return torch.cat(parts) if parts else None
+
+    def texts(self, task: int) -> list[str]:
+        """The beginning of each of a task's test texts; none if the examples are not texts."""
+        shards = (self.shard(key, []) for key in self.stored(task, "test"))
+        return [text for shard in shards for text in shard.meta.get("texts", ())]
 
     def batches(
         self,
@@ -150,6 +160,10 @@ class Store:
 
     def logits(self, checkpoint: int, task: int, split: Split) -> Float[Tensor, "image output"]:
         """The model's own logits."""
+        if self.layout.vocabulary:
+            raise InputError(
+                "A language model's logits are not stored. Apply `head` to its features."
+            )
         return torch.cat(list(self.parts(self.stored(task, split, LOGITS, checkpoint), "values")))
 
     def replayed(self, checkpoint: int, task: int) -> Bool[Tensor, " image"]:

@@ -7,27 +7,32 @@ from typing import Any
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-from cl_interp.checkpoints.architecture import Architecture
-from cl_interp.checkpoints.checkpoint import Checkpoint
 from cl_interp.checkpoints.contents import Contents, read_contents, read_tensor
 from cl_interp.checkpoints.hugging_face import output_names
 from cl_interp.checkpoints.method_state import PROTOTYPES, declared_classifier
-from cl_interp.checkpoints.saved import PretrainedCheckpoint, SavedCheckpoint
 from cl_interp.checkpoints.series import find_checkpoint, find_series
-from cl_interp.data.columns import Columns, plain_name
+from cl_interp.checkpoints.tokenizers import longest_input
+from cl_interp.data.columns import outputs_by_name
+from cl_interp.data.examples import IMAGE
 from cl_interp.data.randomness import random_state_kept
-from cl_interp.data.source import open_source
+from cl_interp.data.source import short_name
 from cl_interp.errors import InputError
 from cl_interp.plugins import load_object
 from cl_interp.study.arrays import array_study
 from cl_interp.study.buffers import buffered_rows
-from cl_interp.study.inputs import choose_preprocessing
-from cl_interp.study.schema import ArraysFile, CommonFile, InitialDataTable, StudyFile, parse
+from cl_interp.study.networks import Networks
+from cl_interp.study.schema import (
+    ArraysFile,
+    CommonFile,
+    CorpusFile,
+    InitialDataTable,
+    StudyFile,
+    parse,
+)
 from cl_interp.study.study import NEAREST_MEAN, InitialData, Study, Task
-from cl_interp.study.tasks import build_tasks, count_tasks
+from cl_interp.study.tasks import PREPARATION, count_tasks, read_tasks
+from cl_interp.study.text import read_corpus
 
-PRETRAINED = "pretrained"
-_PREPARATION = {"mean", "std", "size", "resize", "interpolation", "exif", "channels"}
 _ARRAY_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 _ROWS: TypeAdapter[Any] = TypeAdapter(list[NonNegativeInt] | list[list[NonNegativeInt]])
 
@@ -40,24 +45,42 @@ def read_study(path: Path | str) -> Study:
             table, folder = parse(file), file.absolute().parent
             if isinstance(table, ArraysFile):
                 return _of_arrays(table, folder)
+            if isinstance(table, CorpusFile):
+                return _of_corpora(table, folder)
             return _of_checkpoints(table, folder)
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
 
 
+def _of_corpora(table: CorpusFile, folder: Path) -> Study:
+    if table.tasks is not None:
+        raise InputError("A language model's tasks are its `[[corpus]]` tables. Leave `tasks` out.")
+    networks = Networks.of(table, folder, len(table.corpus))
+    limit = longest_input(networks.architecture)
+    read = [read_corpus(x, folder, networks.tokenizer, table.seed, limit) for x in table.corpus]
+    sources = dict.fromkeys(short_name(x.source, folder) for x in table.corpus)
+    names: dict[str, Any] = {
+        "model_name": networks.name,
+        "data_name": table.data_name or ", ".join(sources),
+    }
+    return Study(
+        tasks=[task for task, _ in read],
+        checkpoints=networks.checkpoints(),
+        initial=networks.initial(),
+        preprocessing=" ".join(f"Task {task}: {said}" for task, (_, said) in enumerate(read)),
+        **_options(table, folder) | names,
+    )
+
+
 def _of_checkpoints(table: StudyFile, folder: Path) -> Study:
     model, options = table.model, _options(table, folder)
-    published = table.initial == PRETRAINED and not (folder / PRETRAINED).exists()
-    initial = find_checkpoint(table.initial, folder) if table.initial and not published else None
-    series = find_series(table.checkpoints, folder, count_tasks(table), initial)
-    architecture = Architecture.named(
-        folder, series[0], timm=model.timm, hf=model.hf, factory=model.factory, args=model.args
-    )
+    networks = Networks.of(table, folder, count_tasks(table))
+    series = networks.series
     if table.replay and table.replay.buffer:
         whole = table.data.model_copy(update={"samples_per_task": None})
-        uncapped, _, _ = _tasks(replace(table, data=whole), architecture, folder, None)
+        uncapped, _, _ = _tasks(replace(table, data=whole), networks, None)
         options["replay"] = buffered_rows(series, uncapped)
-    tasks, class_names, description = _tasks(table, architecture, folder, options["replay"])
+    tasks, class_names, description = _tasks(table, networks, options["replay"])
     if table.replay and options["replay"] is None:
         description += (
             " The images in the checkpoints' buffers are not all among the training images, so the "
@@ -72,30 +95,15 @@ def _of_checkpoints(table: StudyFile, folder: Path) -> Study:
             contents = read_contents(series[-1])
         options["classifier"] = declared_classifier(contents, model.bias_correction is not None)
     means = [*PROTOTYPES, *filter(None, [model.prototypes])]
-
-    def saved(path: Path, task: int) -> SavedCheckpoint:
-        name = path.relative_to(folder) if path.is_relative_to(folder) else path
-        return SavedCheckpoint(
-            path,
-            name=str(name),
-            task=task,
-            architecture=architecture,
-            prefix=model.prefix,
-            ignore=(*model.ignore, *(means if _settles_means(table, options) else ())),
-        )
-
-    start: Checkpoint | None = saved(initial, -1) if initial else None
-    if published:
-        start = PretrainedCheckpoint(architecture, task=-1, name=architecture.name)
+    ignore = means if _settles_means(table, options) else []
     known = table.initial_data
-    options["data_name"] = table.data_name or _short_name(table.data.source, folder)
-    if architecture.kind != "factory":
-        options["model_name"] = table.model_name or _short_name(architecture.name, folder)
+    options["data_name"] = table.data_name or short_name(table.data.source, folder)
+    options["model_name"] = networks.name
     return Study(
         tasks=tasks,
-        checkpoints=[saved(path, task) for task, path in enumerate(series)],
-        initial=start,
-        initial_data=_initial_data(known, table, architecture, folder) if known else None,
+        checkpoints=networks.checkpoints(ignore),
+        initial=networks.initial(ignore),
+        initial_data=_initial_data(known, table, networks) if known else None,
         head=model.head,
         axes=model.axes,
         forward_args=model.forward_args,
@@ -105,12 +113,6 @@ def _of_checkpoints(table: StudyFile, folder: Path) -> Study:
         preprocessing=description,
         **options,
     )
-
-
-def _short_name(source: str, folder: Path) -> str:
-    """A hub's name as it is, and a path by its last part."""
-    path = folder / Path(source).expanduser()
-    return path.resolve().name if path.exists() else source
 
 
 def _settles_means(table: StudyFile, options: dict[str, Any]) -> bool:
@@ -173,29 +175,28 @@ def _prototypes(table: CommonFile, folder: Path) -> Any:
 
 
 def _tasks(
-    table: StudyFile, architecture: Architecture, folder: Path, replay: list[Any] | None
+    table: StudyFile, networks: Networks, replay: list[Any] | None
 ) -> tuple[list[Task], dict[int, str], str]:
-    """The tasks, the name of each label, and how the inputs were chosen and prepared."""
-    data = table.data
-    source = open_source(data.source, folder, data.config, domains=data.domains is not None)
-    columns = Columns.find(source, data.image, data.label)
-    preprocessing = choose_preprocessing(data, architecture, source, columns, folder)
-    tasks, class_names, selection = build_tasks(table, source, columns, preprocessing, replay)
-    return tasks, class_names, f"{preprocessing.describe()} {selection}".strip()
+    tokenizer = None if networks.architecture.reads == IMAGE else networks.tokenizer
+    return read_tasks(table, networks.architecture, networks.folder, replay, tokenizer)
 
 
-def _initial_data(
-    own: InitialDataTable, table: StudyFile, architecture: Architecture, folder: Path
-) -> InitialData:
-    shared = {key: getattr(table.data, key) for key in _PREPARATION - own.model_fields_set}
+def _initial_data(own: InitialDataTable, table: StudyFile, networks: Networks) -> InitialData:
+    inherited = (PREPARATION & table.data.model_fields_set) - own.model_fields_set
+    shared = {key: getattr(table.data, key) for key in inherited}
     one_task = [own.classes] if own.classes else 1
     alone = replace(table, data=own.model_copy(update=shared), tasks=one_task, scenario="class")
     try:
-        (task,), names, _ = _tasks(alone, architecture, folder, None)
+        (task,), names, _ = _tasks(alone, networks, None)
     except InputError as error:
         raise InputError(f"In [initial_data]: {error}") from error
     return InitialData(
-        task.train, task.test, task.classes, names, own.outputs, _short_name(own.source, folder)
+        task.train,
+        task.test,
+        task.classes,
+        names,
+        own.outputs,
+        short_name(own.source, networks.folder),
     )
 
 
@@ -203,12 +204,9 @@ def _outputs_by_name(
     checkpoint: Path, tasks: list[Task], class_names: dict[int, str], scenario: str
 ) -> list[int] | None:
     """Each class's output, if the model names its outputs as the data names the classes."""
-    outputs = [plain_name(name) for name in output_names(checkpoint)]
     learned = tasks[:1] if scenario == "domain" else tasks
-    wanted = [plain_name(class_names[label]) for task in learned for label in task.classes or ()]
-    if all(outputs.count(name) == 1 for name in wanted):
-        return [outputs.index(name) for name in wanted]
-    return None
+    wanted = [class_names[label] for task in learned for label in task.classes or ()]
+    return outputs_by_name(output_names(checkpoint), wanted)
 
 
 def _replay(indices: str | list[Any], folder: Path) -> list[Any]:

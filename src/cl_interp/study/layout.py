@@ -29,6 +29,9 @@ class Layout:
     outputs: Outputs = "learned"
     checkpoint_tasks: Mapping[int, int] = field(default_factory=dict)
     """The task of each checkpoint whose id is not its task."""
+    vocabulary: int = 0
+    """A language model's number of outputs. It has no classes: a label is a token, and its own
+    target."""
 
     @property
     def tasks(self) -> range:
@@ -54,16 +57,22 @@ class Layout:
 
     def columns(self, task: int) -> Int[Tensor, " column"]:
         """The outputs of this task's classes, in the order of `classes[task]`."""
+        if self.vocabulary:
+            return torch.arange(self.vocabulary)
         return self.targets(torch.tensor(self.classes[task]))
 
     def choices(self, task: int, checkpoint: int) -> Int[Tensor, " choice"]:
         """The outputs among which `checkpoint` chooses for this task's images, ascending."""
+        if self.vocabulary:
+            return self.columns(task)
         newest = max(task, self.task_of(checkpoint))
         among = [task] if self.scenario == "task" else range(newest + 1)
         return torch.cat([self.columns(other) for other in among]).unique()
 
     def targets(self, labels: Int[Tensor, " image"]) -> Int[Tensor, " image"]:
         """The right output for each label."""
+        if self.vocabulary:
+            return labels
         present, where = labels.unique(return_inverse=True)
         return torch.tensor([self._target_of[x] for x in present.tolist()], dtype=torch.long)[where]
 

@@ -1,5 +1,6 @@
 """Giving each of a study's checkpoints its task and its id."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,6 +42,6 @@ def _in_order(checkpoints: list[Checkpoint], task: int) -> list[Checkpoint]:
     if not checkpoints:
         raise InputError(f"Task {task} has no checkpoint.")
     steps = [x.step for x in checkpoints]
-    if len(steps) > 1 and (None in steps or len(set(steps)) < len(steps)):
+    if len(set(steps)) < len(steps):
         raise InputError(f"Task {task} has {len(steps)} checkpoints. Give each its own `step`.")
-    return sorted(checkpoints, key=lambda x: x.step or 0)
+    return sorted(checkpoints, key=lambda x: math.inf if x.step is None else x.step)

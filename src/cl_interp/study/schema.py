@@ -4,7 +4,14 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictInt, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    Field,
+    StrictInt,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 from pydantic.dataclasses import dataclass
 
 from cl_interp.errors import InputError
@@ -27,6 +34,8 @@ from cl_interp.study.values import (
     explain,
 )
 
+_Window = Annotated[StrictInt, Field(ge=4, le=2**15)]
+
 
 class ModelTable(TomlTable):
     """`[model]`: how to build the network. Hugging Face folders need none of it."""
@@ -47,6 +56,7 @@ class ModelTable(TomlTable):
     forward_args: dict[str, Any] = Field({}, description="a table, such as { test = true }")
     prompt_keys: Names | None = Field(None, description='a list of names, such as ["prompt_key"]')
     ignore: Names = Field([], description='a list of names of weights, such as ["projector"]')
+    tokenizer: Location | None = Field(None, description="a hub name or a folder")
     prefix: str | None = Field(None, description='a string, such as "net."')
     outputs: Word | list[int] = Field("learned", description='"learned", "labels" or a list')
 
@@ -63,6 +73,8 @@ class DataTable(TomlTable):
     source: Location = Field(description="a hub name, or a folder of parquet files or images")
     config: str | None = Field(None, description="the name of a configuration of the data set")
     image: str | None = Field(None, description="a column's name")
+    text: str | None = Field(None, description="a column's name")
+    window: _Window | None = Field(None, description="a number of tokens, from 4 to 32768")
     label: str | None = Field(None, description="a column's name")
     train_split: str | None = Field(None, description="a split's name")
     test_split: str | None = Field(None, description="a split's name")
@@ -109,6 +121,25 @@ class InitialDataTable(DataTable):
     outputs: Word | list[int] | None = Field(None, description='"labels", "learned" or a list')
 
 
+class CorpusTable(TomlTable):
+    """`[[corpus]]`: the text of one of a language model's tasks."""
+
+    source: Location = Field(description="a hub name, a file or a folder")
+    config: str | None = Field(None, description="the name of a configuration of the data set")
+    text: str | None = Field(None, description="a column's name")
+    prompt: str | None = Field(None, description="a column's name")
+    separator: Annotated[str, StringConstraints(strip_whitespace=False)] = Field(
+        "\n", description="a string"
+    )
+    window: _Window | None = Field(None, description="a number of tokens, from 4 to 32768")
+    train_split: str | None = Field(None, description="a split's name")
+    test_split: str | None = Field(None, description="a split's name")
+    test_documents: Count | None = Field(None, description="a whole number above 0")
+    where: dict[str, Annotated[list[Value], Listed]] = Field(
+        {}, description='a table of columns and their values, such as { topic = "travel" }'
+    )
+
+
 class ReplayTable(TomlTable):
     """`[replay]`: the training rows that were replayed."""
 
@@ -144,10 +175,27 @@ class CommonFile(StudySettings):
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT_KEYS)
-class StudyFile(CommonFile):
-    """A study of checkpoints and data."""
+class CheckpointsFile(CommonFile):
+    """A study of saved networks."""
 
     checkpoints: Location | list[Location] = Field(description="a glob, or a list of paths")
+    steps: list[Location | Literal[""]] = Field(
+        [], description='a list with a glob, or "", for each task'
+    )
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT_KEYS)
+class CorpusFile(CheckpointsFile):
+    """A study of a language model."""
+
+    scenario: Literal["domain"] = Field("domain", description="left out, for a language model")
+    corpus: list[CorpusTable] = Field(description="a table, [[corpus]], for each task")
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT_KEYS)
+class StudyFile(CheckpointsFile):
+    """A study of classifiers."""
+
     expected_batch_size: Count | None = Field(None, description="a whole number above 0")
     data: DataTable = Field(description="a table, [data]")
     initial_data: InitialDataTable | None = Field(None, description="a table, [initial_data]")
@@ -165,16 +213,19 @@ _TABLES: dict[str, type] = {
     "model": ModelTable,
     "data": DataTable,
     "initial_data": InitialDataTable,
+    "corpus": CorpusTable,
     "dictionary": DictionarySettings,
     "replay": ReplayTable,
 }
 
 
-def parse(path: Path) -> StudyFile | ArraysFile:
+def parse(path: Path) -> StudyFile | CorpusFile | ArraysFile:
     """Read and validate a study file."""
     try:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        kind: Any = ArraysFile if "arrays" in content else StudyFile
+        kind: Any = (
+            ArraysFile if "arrays" in content else CorpusFile if "corpus" in content else StudyFile
+        )
         if kind is ArraysFile and (others := {"checkpoints", "data"} & content.keys()):
             raise InputError(f"`arrays` takes the place of `{min(others)}`. Give only one of them.")
         return TypeAdapter(kind).validate_python(content)

@@ -11,8 +11,11 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from cl_interp.checkpoints.checkpoint import Checkpoint
+from cl_interp.data.corpus import TokenExamples
 from cl_interp.data.examples import Examples, TorchExamples
+from cl_interp.data.text import TextExamples
 from cl_interp.errors import InputError, require_one_of
+from cl_interp.metrics import ACCURACY, TOKEN_METRIC
 from cl_interp.models.axes import Axes
 from cl_interp.study.corrections import corrections_by_task
 from cl_interp.study.layout import SPLITS, Layout, Split
@@ -89,6 +92,8 @@ class Study(StudySettings):
     """How the inputs were prepared, for the report to state."""
 
     def __post_init__(self) -> None:
+        if self.tasks and isinstance(self.tasks[0].test, TokenExamples):
+            self._settle_for_tokens()
         self.require_valid_settings()
         for name, known in {"outputs": ("learned", "labels"), "classifier": CLASSIFIERS}.items():
             if isinstance(value := getattr(self, name), str):
@@ -109,7 +114,33 @@ class Study(StudySettings):
                     "subsets of one data set, or else count through the tasks' training sets."
                 )
 
+    def _settle_for_tokens(self) -> None:
+        """A language model has one scenario and one metric."""
+        if self.metric not in (ACCURACY.name, "log-likelihood", TOKEN_METRIC):
+            raise InputError("A language model's `metric` is the log-likelihood. Leave it out.")
+        for name, value in {"scenario": "domain", "metric": TOKEN_METRIC}.items():
+            object.__setattr__(self, name, value)
+        given = (self.replay, self.expected_accuracy, self.bias_correction, self.initial_data)
+        if self.classifier != HEAD or any(x is not None for x in given):
+            raise InputError(
+                "`classifier`, `replay`, `expected_accuracy`, `bias_correction` and `initial_data` "
+                "need classes, so they do not apply to a language model."
+            )
+        prompted = any(getattr(x.test, "has_prompts", False) for x in self.tasks)
+        if prompted and set(self.sites) != {"features"}:
+            raise InputError(
+                'With a `prompt`, the one site is "features": at an inner one, what changed in the '
+                "prompt's activations would count as the later layers' doing."
+            )
+
+    @property
+    def kind(self) -> str:
+        """What one example is: an "image", a "text" or a "token"."""
+        return self.examples(0, "test").kind
+
     def _require_consistent(self) -> None:
+        if len(kinds := {x.kind for split in self._examples.values() for x in split}) > 1:
+            raise InputError(f"The tasks have examples of several kinds: {sorted(kinds)}.")
         if self.prototypes is not None and self.classifier != NEAREST_MEAN:
             raise InputError(f'`prototypes` are for classifier = "{NEAREST_MEAN}".')
         if isinstance(self.prototypes, list | tuple) and len(self.prototypes) != len(self.tasks):
@@ -142,11 +173,21 @@ class Study(StudySettings):
 
     @cached_property
     def _examples(self) -> dict[Split, list[Examples]]:
-        return {split: _with_ids([getattr(t, split) for t in self.tasks]) for split in SPLITS}
+        found = {split: _with_ids([getattr(t, split) for t in self.tasks]) for split in SPLITS}
+        texts = [x for own in found.values() for x in own if isinstance(x, TextExamples)]
+        longest = max((x.positions for x in texts), default=0)
+        return {
+            split: [x.with_positions(longest) if isinstance(x, TextExamples) else x for x in own]
+            for split, own in found.items()
+        }
 
     @cached_property
     def layout(self) -> Layout:
         """Each task's classes, and the outputs that stand for them."""
+        tasks = {id: checkpoint.task for id, checkpoint in self.numbered.items()}
+        if isinstance(first := self.examples(0, "test"), TokenExamples):
+            size = len(first.corpus.tokenizer)
+            return Layout("domain", ((),) * len(self.tasks), {}, "labels", tasks, size)
         classes = tuple(self._classes(task) for task in range(len(self.tasks)))
         labels = [label for task in classes for label in task]
         scopes = classes if self.scenario == "domain" else [labels]
@@ -165,7 +206,6 @@ class Study(StudySettings):
         given = self.class_names
         names = given if isinstance(given, Mapping) else dict(enumerate(given))
         scenario: Any = self.scenario
-        tasks = {id: checkpoint.task for id, checkpoint in self.numbered.items()}
         return Layout(scenario, classes, {x: str(names.get(x, x)) for x in labels}, outputs, tasks)
 
     def _classes(self, task: int) -> tuple[int, ...]:

@@ -1,21 +1,30 @@
 """Turning a study file's `tasks` and `[data]` into each task's training and test examples."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool
+from torch import Tensor
 
+from cl_interp.checkpoints.architecture import Architecture
+from cl_interp.checkpoints.tokenizers import longest_input
 from cl_interp.data.columns import Categories, Columns
-from cl_interp.data.preprocessing import Preprocessing
+from cl_interp.data.examples import Examples
 from cl_interp.data.sampling import balanced_sample, held_out
-from cl_interp.data.source import Source
+from cl_interp.data.source import Source, open_source
 from cl_interp.data.table import TableExamples
+from cl_interp.data.text import TextExamples, Texts
 from cl_interp.errors import InputError
+from cl_interp.study.inputs import choose_preprocessing
 from cl_interp.study.schema import StudyFile
 from cl_interp.study.study import MAX_TASKS, Task
+from cl_interp.study.text import CLASSIFIER_WINDOW, window_of
 
 _HOLDOUT = 0.2
+PREPARATION = {"mean", "std", "size", "resize", "interpolation", "exif", "channels"}
 
 
 def count_tasks(table: StudyFile) -> int:
@@ -31,11 +40,50 @@ def count_tasks(table: StudyFile) -> int:
     return count
 
 
-def build_tasks(
+def read_tasks(
+    table: StudyFile,
+    architecture: Architecture,
+    folder: Path,
+    replay: list[Any] | None,
+    tokenizer: Any = None,
+) -> tuple[list[Task], dict[int, str], str]:
+    """The tasks, the name of each label, and how the inputs were chosen and prepared. They are
+    texts if there is a `tokenizer`."""
+    data = table.data
+    source = open_source(data.source, folder, data.config, domains=data.domains is not None)
+    if tokenizer is None:
+        columns = Columns.find(source, data.image, data.label)
+        steps = choose_preprocessing(data, architecture, source, columns, folder)
+        said, by_task = steps.describe(), steps.depends_on_task
+    else:
+        if for_images := data.model_fields_set & {*PREPARATION, "image", "transform"}:
+            raise InputError(f"`{min(for_images)}` is for images, and the model reads text.")
+        columns = Columns.find(source, data.text, data.label, of_text=True)
+        window = window_of(tokenizer, data.window, longest_input(architecture), CLASSIFIER_WINDOW)
+        said, by_task = f"Texts are cut at {window} tokens.", False
+
+    def examples(
+        task: int, split: str, rows: np.ndarray, labels: Tensor, uncapped: int
+    ) -> Examples:
+        dataset = source.splits[split].select_columns([columns.inputs])
+        name = f"the {split!r} split of {source.name}"
+        if tokenizer is not None:
+            texts = Texts(dataset, rows, columns.inputs, name=name)
+            return TextExamples(texts, labels, tokenizer, window, uncapped)
+        return TableExamples(
+            dataset, torch.from_numpy(rows), labels, steps.for_task(task), name, uncapped
+        )
+
+    tasks, names, selection = _choose_rows(table, source, columns, examples, by_task, replay)
+    return tasks, names, f"{said} {selection}".strip()
+
+
+def _choose_rows(
     table: StudyFile,
     source: Source,
     columns: Columns,
-    preprocessing: Preprocessing,
+    examples_of: Callable[..., Examples],
+    prepared_by_task: bool,
     replay: list[Any] | None,
 ) -> tuple[list[Task], dict[int, str], str]:
     """The tasks, the name of each label, and a sentence on where the test examples came from."""
@@ -64,7 +112,7 @@ def build_tasks(
         domains.require_one_spelling({domains.code(x) for own in data.domains for x in own}, True)
     caps = {"train": "samples_per_task", "test": "test_samples_per_task"}
 
-    def examples(task: int, classes: list[int], role: str) -> TableExamples:
+    def examples(task: int, classes: list[int], role: str) -> Examples:
         split, cap = split_of[role], getattr(data, caps[role])
         codes = labels.codes[split]
         wanted = pools[role] & np.isin(codes, classes)
@@ -81,18 +129,11 @@ def build_tasks(
                 raise InputError(f"`{caps[role]}` is {cap}, fewer than task {task}'s classes.")
             always = replayed[rows] if role == "train" else np.zeros(len(rows), bool)
             rows = rows[balanced_sample(codes[rows], cap, table.seed, always)]
-        return TableExamples(
-            source.splits[split].select_columns([columns.inputs]),
-            torch.from_numpy(rows),
-            torch.from_numpy(codes[rows]),
-            preprocessing.for_task(task),
-            f"the {split!r} split of {source.name}",
-            uncapped=int(wanted.sum()),
-        )
+        return examples_of(task, split, rows, torch.from_numpy(codes[rows]), int(wanted.sum()))
 
     listed = _classes(table, labels)
     labels.require_one_spelling({x for own in listed for x in own}, isinstance(table.tasks, list))
-    if table.scenario == "domain" and domains is None and not preprocessing.depends_on_task:
+    if table.scenario == "domain" and domains is None and not prepared_by_task:
         _require_own_rows(listed, source)
     tasks = [
         Task(examples(task, classes, "train"), examples(task, classes, "test"), classes)

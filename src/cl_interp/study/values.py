@@ -52,6 +52,8 @@ class TomlTable(BaseModel):
 def explain(fault: Any, tables: Mapping[str, Any]) -> str:
     """One of pydantic's errors in plain words. The top level is the table named ""."""
     first, *rest = fault["loc"]
+    if first in tables and rest and isinstance(rest[0], int):  # One of a list of tables.
+        rest = rest[1:]
     table, key = (first, rest[0]) if first in tables and rest else ("", first)
     fields = tables[table].__pydantic_fields__ if table in tables else {}
     where = f" in [{table}]" if table else ""

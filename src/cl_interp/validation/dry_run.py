@@ -135,7 +135,8 @@ def _dry_run(
     found = _Sites(**shard.meta)
     widths = {site: x.width for site, x in found.recorded.items()}
     own = {"name": checkpoint.name, "task": checkpoint.task, "step": checkpoint.step}
-    info = known.info.model_copy(update=own | {"widths": widths})
+    outputs = shard.tensors["logits"].shape[1] if study.layout.vocabulary else None
+    info = known.info.model_copy(update=own | {"widths": widths, "outputs": outputs})
     return DryRun(info, found.recorded, found.studied, known.doubts, **shard.tensors)
 
 
@@ -179,5 +180,7 @@ def _run_sample(model: Model, loaded: LoadedStudy, task: int, wanted: Sequence[s
         studied=[site for site in in_order_run if site in asked],
     )
     inputs, labels = loaded.sample(task)
+    if loaded.study.layout.vocabulary:  # Of a language model's logits, only the number is kept.
+        return Shard({"logits": model.example_logits[:0], "labels": labels[:0]}, sites.model_dump())
     logits = torch.cat([model.logits(batch) for batch in inputs.split(model.batch_size)])
     return Shard({"logits": logits.float(), "labels": labels}, sites.model_dump())

@@ -13,7 +13,7 @@ import torch
 
 from cl_interp.keys import key_of
 from cl_interp.keys.code import is_installed
-from cl_interp.models.model import Model
+from cl_interp.models.model import MAX_WIDTH, Model
 from cl_interp.store.shards import Shard, Shards
 
 _watchers: list[set[str]] = []
@@ -26,6 +26,7 @@ def model_key(model: Model, shards: Shards) -> str:
     if inputs.is_floating_point():
         inputs = torch.rand(inputs[:2].shape, generator=torch.Generator().manual_seed(0)) * 4 - 2
     outputs = model.logits(inputs).float().nan_to_num(0, 0, 0).cpu()
+    outputs = outputs[:, :MAX_WIDTH]
     known = key_of(model.model, model.head_paths, model.per_image, inputs)
     # Outputs differ in their last bits from machine to machine, so they are compared, not hashed.
     for variant in count():

@@ -85,7 +85,8 @@ def arrives(page, heading):
 
 def go_to(page, address):
     page.evaluate(
-        "to => new Promise(done => { addEventListener('hashchange', done, {once: true}); location.hash = to })",
+        "to => new Promise(done => { addEventListener('hashchange', done, {once: true});"
+        "location.hash = to })",
         address,
     )
 

@@ -5,7 +5,7 @@ import { counted, fixed, percent } from "./format.js";
 import { forgottenImages } from "./image_views.js";
 import { lineChart } from "./lines.js";
 import { address, classLink, className, predictedLink, stepLinks, taskLink } from "./links.js";
-import { isForgotten, laterOf, mainSite, rowsOf, run, spanOf } from "./run.js";
+import { isForgotten, laterOf, mainSite, rowsOf, run, spanOf, worded } from "./run.js";
 import { dataTable } from "./tables.js";
 import { concept, tile, tiles, topTiles } from "./tiles.js";
 
@@ -21,7 +21,7 @@ export function classTable(name, classes, size, options = {}) {
   const columns = [
     { title: "class", value: (x) => className(x.task, x.label), show: classLink },
     spans.size > 1 && { title: "task", value: (x) => x.task, show: (x) => taskLink(x.task) },
-    { title: "test images", value: (x) => x.images },
+    { title: worded("test images"), value: (x) => x.images },
     numberColumn("accuracy before (%)", (x) => x.before, 0, 100),
     numberColumn("after (%)", (x) => x.after, 0, 100),
     numberColumn("fall", (x) => x.before - x.after, 0, 100),
@@ -35,11 +35,13 @@ export function classTable(name, classes, size, options = {}) {
     },
   ].filter(Boolean);
   const when = spans.size === 1
-    ? `Accuracy on each class's test images, ${spanOf(classes[0].task)}.`
-    : "Accuracy on each class's test images, at the checkpoint that learned it and at the one that it is compared with.";
+    ? `Accuracy on each class's test ${run.example}s, ${spanOf(classes[0].task)}.`
+    : worded(
+      "Accuracy on each class's test images, at the checkpoint that learned it and at the one that it is compared with.",
+    );
   return [
     dataTable(name, columns, classes, { size, ...options, sort: options.sort ?? "-fall" }),
-    note(`${when} The last column counts only the images that went from right to wrong.`),
+    note(`${when} The last column counts only the ${run.example}s that went from right to wrong.`),
   ];
 }
 
@@ -62,7 +64,7 @@ export function classView(parts) {
     !isForgotten(x) && x.predicted[laterOf(task) - task] === label
   );
   const caption = `Accuracy on its ${
-    counted(own.images, "test image")
+    counted(own.images, `test ${run.example}`)
   }, from the checkpoint that learned it.`;
   return [
     stepLinks(classes, place, (x) => address(["class", x.task, x.label])),
@@ -95,7 +97,7 @@ function classFinding({ task, before, after, forgotten, taken_for, taken_for_cou
     learned,
     `Its accuracy went from ${percent(before)} to ${percent(after)}, ${spanOf(task)}. `,
     forgotten > 0 && [
-      `Of its test images, ${forgotten} went from right to wrong, and ${taken_for_count} of those ${
+      `Of its test ${run.example}s, ${forgotten} went from right to wrong, and ${taken_for_count} of those ${
         taken_for_count === 1 ? "is" : "are"
       } taken for `,
       predictedLink(task, taken_for),
@@ -115,7 +117,9 @@ function classFeatures({ task, label }) {
     el("h2", {}, compared ? "Features whose support fell most" : "Features that support it"),
     leading.map((x) => concept(x, words(x), topTiles(x, 5))),
     note(
-      "What each feature adds to the margin of this class's test images, in logits, beside its own top images.",
+      worded(
+        "What each feature adds to the margin of this class's test images, in logits, beside its own top images.",
+      ),
     ),
   ];
 }

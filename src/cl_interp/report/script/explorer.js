@@ -7,8 +7,9 @@ import { featureView } from "./feature_view.js";
 import { imagesView, imageView } from "./image_views.js";
 import { address, link, taskLink } from "./links.js";
 import { dropPlots, plainText } from "./plots.js";
-import { run } from "./run.js";
+import { ofTokens, run } from "./run.js";
 import { tasksView, taskView, template, WIDGETS } from "./task_views.js";
+import { textView, tokenView } from "./token_views.js";
 import { explainTerms, hideTip, listenForTerms, markUp, showTip } from "./terms.js";
 
 const main = document.querySelector("main");
@@ -39,11 +40,11 @@ const VIEWS = new Map(Object.entries({
   class: classView,
   features: featuresView,
   feature: featureView,
-  images: imagesView,
-  image: imageView,
+  images: ofTokens ? textView : imagesView,
+  image: ofTokens ? tokenView : imageView,
   analyses: analysesView,
   ...Object.fromEntries(
-    ["timeline", "accuracy", "depth", "about"].map((x) => [x, () => template(x)]),
+    ["timeline", "accuracy", "depth", "steps", "about"].map((x) => [x, () => template(x)]),
   ),
 }));
 

@@ -4,9 +4,9 @@ import { el, note } from "./dom.js";
 import { anyOf, filtered, matches } from "./filters.js";
 import { counted } from "./format.js";
 import { featureLink, featureName } from "./links.js";
-import { laterOf, mainSite, rowsOf, run, spanOf } from "./run.js";
+import { laterOf, mainSite, ofTokens, rowsOf, run, spanOf, worded } from "./run.js";
 import { dataTable } from "./tables.js";
-import { topTiles } from "./tiles.js";
+import { NAMING, topTiles } from "./tiles.js";
 
 export function featuresView(_, query) {
   const accounts = rowsOf("accounts").sort((a, b) => b.lost - a.lost);
@@ -14,7 +14,7 @@ export function featuresView(_, query) {
   query.site ??= mainSite();
   query.task ??= String(accounts[0]?.task ?? tasks[0]);
   const fields = {
-    q: { label: "Search", placeholder: "a class, or #12" },
+    q: { label: "Search", placeholder: `a ${ofTokens ? "token" : "class"}, or #12` },
     site: { label: "Site", options: run.sites.map(({ name }) => [name, name]) },
     task: { label: "Blame and fate in task", options: tasks.map((task) => [task, task]) },
     fate: {
@@ -33,9 +33,9 @@ function featureTable({ q = "", site, task, fate, course, stable, sort }, keep) 
   const all = rowsOf("features", { site }).map((x) => ({ ...x, own: fates.get(x.feature) ?? {} }));
   const number = q.trim().match(/^#(\d+)$/)?.[1];
   const classesOf = ({ feature }) =>
-    rowsOf("firing", { site, feature }).filter(({ share }) => share > 0.05).map(({ label }) =>
-      run.labels[label]
-    );
+    rowsOf("firing", { site, feature }).filter(({ share }) => share > 0.05).map((
+      { label, token },
+    ) => token ?? run.labels[label]);
   const isSought = (x) =>
     number
       ? x.feature === Number(number)
@@ -46,8 +46,8 @@ function featureTable({ q = "", site, task, fate, course, stable, sort }, keep) 
   );
   const columns = [
     { title: "feature", value: featureName, show: featureLink },
-    { title: "top images", show: (x) => topTiles(x, 6, { captions: () => [] }) },
-    numberColumn("blame", (x) => x.own.blame),
+    { title: worded("top images"), show: (x) => topTiles(x, 6, { captions: () => [] }) },
+    numberColumn("blame", (x) => x.own.blame, ofTokens ? 4 : 2),
     { title: "fate", value: (x) => x.own.fate ?? null },
     numberColumn("strength ratio", (x) => x.own.strength),
     { title: "course", value: (x) => x.course },
@@ -58,7 +58,7 @@ function featureTable({ q = "", site, task, fate, course, stable, sort }, keep) 
     note(
       `${found.length.toLocaleString("en")} of ${
         counted(all.length, "feature")
-      }. Each is named by the classes that it fires on. Blame, fate and the strength ratio are for task ${task}, ${
+      }. Each is named by ${NAMING}. Blame, fate and the strength ratio are for task ${task}, ${
         spanOf(task, after)
       }; the rest is over the whole run.`,
     ),

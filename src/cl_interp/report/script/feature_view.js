@@ -4,9 +4,10 @@ import { el, note } from "./dom.js";
 import { fixed, percent } from "./format.js";
 import { lineChart } from "./lines.js";
 import { address, classLink, className, given, link, stepLinks } from "./links.js";
-import { laterOf, rowOf, rowsOf, run } from "./run.js";
+import { laterOf, ofTokens, rowOf, rowsOf, run, worded } from "./run.js";
 import { dataTable } from "./tables.js";
-import { concept, heatLayer, tile, tileRow, topTiles } from "./tiles.js";
+import { BLAME_UNIT, concept, heatLayer, tile, tileRow, topTiles } from "./tiles.js";
+import { tokensOfFeature } from "./token_views.js";
 
 export function featureView([site, number]) {
   const key = { site, feature: Number(number) };
@@ -22,18 +23,18 @@ export function featureView([site, number]) {
       "p",
       { class: "finding" },
       site === "features" ? "In the last layer before the head" : ["At the site ", given(site)],
-      `, it fires on ${percent(feature.frequency)} of all test images. ${courseWords(feature)} ${
-        stabilityWords(feature)
-      }`,
+      `, it fires on ${percent(feature.frequency)} of all test ${run.example}s. ${
+        courseWords(feature)
+      } ${stabilityWords(feature)}`,
     ),
     el(
       "div",
       { class: "columns" },
-      el("div", {}, exampleBands(key), heatMaps(key)),
-      el("div", {}, classesOfFeature(key, name)),
+      el("div", {}, exampleBands(key), run.example === "image" && heatMaps(key)),
+      el("div", {}, (ofTokens ? tokensOfFeature : classesOfFeature)(key, name)),
     ),
     el("h2", {}, "Through the run"),
-    el("div", { class: "charts" }, historyCharts(key, name)),
+    el("div", { class: "charts" }, historyCharts(key, name), stepChart(key, name)),
     fatesOfFeature(key, name),
     el(
       "div",
@@ -79,9 +80,12 @@ function exampleBands(key) {
     el("h2", {}, "Examples across its range"),
     examples.length
       ? bands.map(rows)
-      : el("p", {}, "It fires on none of the images that the report holds."),
+      : el("p", {}, worded("It fires on none of the images that the report holds.")),
     note(
-      "Test images of all tasks, each with its class and the feature's value. Below the first row they are drawn at random.",
+      ofTokens
+        ? "Yellow marks where it fires, and the number is its value at the last token before the underlined one."
+        : worded("Test images of all tasks, each with its class and the feature's value."),
+      " After the largest, they are drawn at random.",
     ),
   ];
 }
@@ -121,12 +125,14 @@ function classesOfFeature(key, name) {
     el("h2", {}, "Classes that it fires on"),
     dataTable(`${name}-firing`, firing, rowsOf("firing", key)),
     note(
-      "How many of the class's test images it fires on, and the class's share of its total value.",
+      worded(
+        "How many of the class's test images it fires on, and the class's share of its total value.",
+      ),
     ),
     el("h2", {}, "Classes that it supports"),
     supported.length === 0 ? el("p", {}, "None was found.") : [
       dataTable(`${name}-support`, support, supported, { size: 6, sort: "-when learned" }),
-      note("What it adds to the margin of the class's test images, in logits."),
+      note(worded("What it adds to the margin of the class's test images, in logits.")),
     ],
   ];
 }
@@ -148,7 +154,9 @@ function historyCharts(key, name) {
       "recoverability (R²)",
       { feature: of("recoverability"), "shuffled control": of("shuffled") },
       [0, 1],
-      "Recoverability on all test images. If it stays high, the feature is hidden and not lost.",
+      worded(
+        "Recoverability on all test images. If it stays high, the feature is hidden and not lost.",
+      ),
     ),
     lineChart(
       `${name}-turn`,
@@ -167,6 +175,19 @@ function historyCharts(key, name) {
   ];
 }
 
+function stepChart(key, name) {
+  const strength = rowsOf("steps", key).map((x) => 100 * x.strength);
+  const ends = run.steps.flatMap((step, place) => (step.startsWith("end") ? [place] : []));
+  return strength.length > 0 && lineChart(
+    `${name}-steps`,
+    "strength (% of its greatest)",
+    { strength },
+    [0, 100],
+    `With the models saved within the tasks, in order. Tasks end at ${ends.join(", ")}.`,
+    "saved model",
+  );
+}
+
 function fatesOfFeature(key, name) {
   const taskAddress = ({ task, site, after }) => address(["task", task], { site, after });
   const columns = [
@@ -176,7 +197,7 @@ function fatesOfFeature(key, name) {
       show: (x) => link(taskAddress(x), {}, `task ${x.task}`),
     },
     { title: "to checkpoint", value: (x) => x.after },
-    numberColumn("blame", (x) => x.blame),
+    numberColumn("blame", (x) => x.blame, ofTokens ? 4 : 2),
     { title: "fate", value: (x) => x.fate },
     { title: "information", value: (x) => x.information },
     numberColumn("strength ratio", (x) => x.strength),
@@ -187,7 +208,7 @@ function fatesOfFeature(key, name) {
     el("h2", {}, "In each account"),
     dataTable(`${name}-accounts`, columns, rowsOf("fates", key), { size: 8, sort: "-blame" }),
     note(
-      "From the checkpoint that learned each task. Blame is in logits, over the task's training images. Information says whether the later checkpoint alone still predicts the feature: it is intact, hidden, weakened or lost.",
+      `From the checkpoint that learned each task. Blame is in ${BLAME_UNIT}, over the task's training ${run.example}s. Information says whether the later checkpoint alone still predicts the feature: it is intact, hidden, weakened or lost.`,
     ),
   ];
 }
@@ -219,26 +240,28 @@ function controlsOf({ site, feature, stability }) {
       "Does it recur?",
       stability == null
         ? "The dictionary is your own, so its stability is not measured."
-        : `Dictionaries of two separate halves of the training images find it at a correlation of ${
+        : `Dictionaries of two separate halves of the training ${run.example}s find it at a correlation of ${
           fixed(stability)
         }. Over ${run.stable} is stable.`,
     ),
     control(
       "Is it in one checkpoint alone?",
       best.recoverability == null
-        ? "It does not vary on the test images, so that cannot be told."
+        ? worded("It does not vary on the test images, so that cannot be told.")
         : `Checkpoint ${best.checkpoint} predicts it best, at an R² of ${
           fixed(best.recoverability)
-        }, against ${fixed(best.shuffled)} with its values shuffled among the images.`,
+        }, against ${fixed(best.shuffled)} with its values shuffled among the ${run.example}s.`,
     ),
     control(
       "Is its effect its own?",
       gains.length === 0
         ? "That is tested only for each account's ten most blamed features."
         : gains.slice(0, 3).map((x) =>
-          `On task ${x.task}, giving it its old direction back changes ${run.units.name} among the task's own classes by ${
-            gain(x.accuracy_gain_firing)
-          } ${run.units.unit} where it fires, and by ${gain(x.accuracy_gain_elsewhere)} elsewhere. `
+          `On task ${x.task}, giving it its old direction back changes ${run.units.name}${
+            ofTokens ? "" : " among the task's own classes"
+          } by ${gain(x.accuracy_gain_firing)} ${run.units.unit} where it fires, and by ${
+            gain(x.accuracy_gain_elsewhere)
+          } elsewhere. `
         ),
     ),
   ];

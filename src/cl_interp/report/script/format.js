@@ -25,3 +25,11 @@ export function counted(count, noun) {
   const ending = noun.endsWith("s") ? "es" : "s";
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : ending}`;
 }
+
+/** Words about images, as words about another kind of `example`. */
+export function reworded(text, example) {
+  if (example === "image") return text;
+  const capital = example[0].toUpperCase() + example.slice(1);
+  return text.replace(/\b([Aa])n image/g, "$1 image").replace(/image|picture/g, example)
+    .replaceAll("Image", capital);
+}

@@ -1,6 +1,16 @@
 // What each term means, by the pattern that finds it in a sentence.
 
-export const GLOSSARY = Object.entries({
+const OF_TOKENS = {
+  "tokens?": "A piece of a word. The model predicts each from those before it.",
+  "log-likelihood":
+    "The log of the probability given to the right next token. The loss is minus this.",
+  "windows?": "A run of tokens from one document, as many as the model is given at once.",
+  "blamed?": "A feature's part in the fall of the log-likelihood, to first order. Larger is worse.",
+  "logits?": "The scores that the network gives each possible next token, before the softmax.",
+  "heads?": "The network's last layer, which turns its activations into a score for each token.",
+};
+
+const TERMS = {
   "Task-IL|task-incremental":
     "The model is told which task an image is from, and chooses only among that task's classes.",
   "Class-IL|class-incremental": "The model chooses among all the classes that it has seen so far.",
@@ -70,4 +80,10 @@ export const GLOSSARY = Object.entries({
   "NTK|kernel":
     "Neural tangent kernel: how far a training step on one image moves the output for another.",
   "AUC": "The chance that a forgotten image is ranked above a kept one. 0.5 is chance.",
-}).map(([pattern, meaning]) => ({ pattern, meaning }));
+};
+
+/** The terms of a run whose examples are of this kind. */
+export function glossary(example) {
+  const terms = example === "token" ? { ...TERMS, ...OF_TOKENS } : TERMS;
+  return Object.entries(terms).map(([pattern, meaning]) => ({ pattern, meaning }));
+}

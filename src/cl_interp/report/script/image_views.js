@@ -13,7 +13,7 @@ import {
   stepLinks,
   taskLink,
 } from "./links.js";
-import { isForgotten, laterOf, rowsOf, run, spanOf } from "./run.js";
+import { isForgotten, laterOf, ofTokens, rowsOf, run, spanOf, worded } from "./run.js";
 import { dataTable } from "./tables.js";
 import { forgottenTile, tile, tiles, topTiles } from "./tiles.js";
 
@@ -34,10 +34,10 @@ export function forgottenImages(where, most) {
   const worst = images.sort((a, b) => marginFall(b) - marginFall(a)).slice(0, most);
   const query = { task: where.task, q: run.labels[where.label], outcome: "forgotten" };
   return total > 0 && [
-    el("h2", {}, "Forgotten images"),
+    el("h2", {}, worded("Forgotten images")),
     tiles(worst.map(forgottenTile)),
     note(
-      `${counted(total, "test image")} went from right to wrong, ${
+      `${counted(total, `test ${run.example}`)} went from right to wrong, ${
         spanOf(where.task)
       }. Those whose margin fell most come first, each with what it is now taken for. `,
       images.length > most && link(address(["images"], query), {}, "See more"),
@@ -83,7 +83,7 @@ export function imagesView(_, query) {
       el(
         "div",
         { class: "tools" },
-        el("span", { class: "count" }, counted(found.length, "image")),
+        el("span", { class: "count" }, counted(found.length, run.example)),
         more,
       ),
     ];
@@ -91,12 +91,12 @@ export function imagesView(_, query) {
   const total = run.tasks.reduce((sum, { images }) => sum + images, 0);
   const held = all.length < total ? `${all.length.toLocaleString("en")} of the` : "all";
   return [
-    el("h1", {}, "Images"),
+    el("h1", {}, worded("Images")),
     el(
       "p",
       {},
       `The report holds ${held} ${
-        counted(total, "test image")
+        counted(total, `test ${run.example}`)
       }. Those whose margin fell most come first; an arrow shows what a wrong one is taken for.`,
     ),
     filtered("images", query, fields, draw),
@@ -127,16 +127,19 @@ export function imageView(parts) {
       siblings.findIndex((x) => x.row === row),
       (x) => address(["image", task, x.row]),
     ),
-    el("h1", {}, `Image ${image.id}: ${run.labels[image.label]}`),
+    el("h1", {}, `${worded("Image")} ${image.id}: ${run.labels[image.label]}`),
     el(
       "div",
       { class: "beside" },
+      image.text && el("div", { class: "passage given" }, image.text[0]),
       image.picture && tile(image, { captions: () => [], kind: "large" }),
       el(
         "div",
         {},
         el("p", { class: "finding" }, imageFinding(image)),
-        note(`It has the id ${image.id} in the data, and is row ${row} of its task's test images.`),
+        note(
+          `It has the id ${image.id} in the data, and is row ${row} of its task's test ${run.example}s.`,
+        ),
       ),
       el(
         "div",
@@ -173,29 +176,31 @@ function imageFinding(image) {
   ];
 }
 
-function imageFeatures({ task, row }, name) {
+export function imageFeatures({ task, row }, name) {
   const features = rowsOf("image_features", { task, row });
   const compared = laterOf(task) > task;
   const columns = [
     { title: "feature", value: featureName, show: featureLink },
-    { title: "its top images", show: (x) => topTiles(x, 6, { captions: () => [] }) },
+    { title: worded("its top images"), show: (x) => topTiles(x, 6, { captions: () => [] }) },
     run.sites.length > 1 && { title: "site", value: (x) => x.site },
     { title: "value", value: (x) => x.value, text: (x) => fixed(x.value) },
     compared && { title: "blame", value: (x) => x.blame, text: (x) => fixed(x.blame) },
   ].filter(Boolean);
   return [
     el("h2", {}, "Its features"),
-    features.length === 0 ? el("p", {}, "No listed feature fires on this image.") : [
+    features.length === 0 ? el("p", {}, worded("No listed feature fires on this image.")) : [
       dataTable(`${name}-features`, columns, features, {
         size: 12,
         sort: compared ? "-blame" : "-value",
       }),
       note(
-        "Its largest features. A value of 1 is a feature's root mean square over all images.",
+        worded(
+          "Its largest features. A value of 1 is a feature's root mean square over all images.",
+        ),
         compared &&
-          ` Blame is the fall in what the feature adds to this image's margin, in logits, ${
-            spanOf(task)
-          }.`,
+          ` Blame is the fall in what the feature adds to this ${run.example}'s ${
+            ofTokens ? "log-likelihood" : "margin, in logits"
+          }, ${spanOf(task)}.`,
       ),
     ],
   ];

@@ -17,7 +17,7 @@ export function ticks(low, high) {
 }
 
 /** `series` has, by name, a value or null for each checkpoint. The axis covers `range` at least. */
-export function lineChart(name, title, series, range, caption) {
+export function lineChart(name, title, series, range, caption, axis = "checkpoint") {
   const lines = Object.entries(series);
   const known = [...range, ...lines.flatMap(([, values]) => values.filter((x) => x != null))];
   const levels = ticks(Math.min(...known), Math.max(...known));
@@ -37,7 +37,7 @@ export function lineChart(name, title, series, range, caption) {
       svg(
         "circle",
         { cx: x(i), cy: y(value), r: 2.5, fill: colour },
-        svg("title", {}, `${series} at checkpoint ${i}: ${Number(value.toPrecision(3))}`),
+        svg("title", {}, `${series} at ${axis} ${i}: ${Number(value.toPrecision(3))}`),
       );
     return [
       svg("path", {
@@ -73,14 +73,14 @@ export function lineChart(name, title, series, range, caption) {
     lines[0][1].map((_, i) =>
       i % Math.ceil(count / 12) === 0 && label(String(i), x(i), PLOT.bottom + 14)
     ),
-    label("checkpoint", (PLOT.left + PLOT.right) / 2, HEIGHT - 4),
+    label(axis, (PLOT.left + PLOT.right) / 2, HEIGHT - 4),
     label(title, 0, 0, "middle", {
       transform: `translate(10 ${(PLOT.top + PLOT.bottom) / 2}) rotate(-90)`,
     }),
     lines.map(trace),
   );
   const rows = () => [
-    ["checkpoint", ...Object.keys(series)],
+    [axis, ...Object.keys(series)],
     ...lines[0][1].map((_, i) => [i, ...lines.map(([, values]) => values[i])]),
   ];
   const tools = figureTools(name, () => new XMLSerializer().serializeToString(chart), rows);

@@ -1,7 +1,15 @@
 // The run's data. Its tables come as columns, and rows are made as they are asked for.
 
+import { reworded } from "./format.js";
+
 export const run = JSON.parse(document.getElementById("data").textContent);
+export const ofTokens = run.example === "token";
 const indexes = new Map();
+
+/** Our own words about images, for whatever this run's examples are. Never pass a user's text. */
+export function worded(text) {
+  return reworded(text, run.example);
+}
 
 function cellOf(column, place) {
   return column.words ? column.words[column.places[place]] : column[place];

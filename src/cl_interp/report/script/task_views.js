@@ -4,9 +4,19 @@ import { el, note } from "./dom.js";
 import { counted, fixed, percent } from "./format.js";
 import { forgottenImages } from "./image_views.js";
 import { address, given, link, stepLinks } from "./links.js";
-import { mainSite, rowOf, rowsOf, run, spanOf } from "./run.js";
+import { mainSite, ofTokens, rowOf, rowsOf, run, spanOf, worded } from "./run.js";
 import { dataTable } from "./tables.js";
-import { concept, fateWords, tile, tileRow, topTiles, trustWords } from "./tiles.js";
+import {
+  BLAME_UNIT,
+  concept,
+  fateWords,
+  NAMING,
+  tile,
+  tileRow,
+  topTiles,
+  trustWords,
+} from "./tiles.js";
+import { forgottenPassages, lostTokens } from "./token_views.js";
 
 export function template(id) {
   return document.getElementById(id)?.content.cloneNode(true);
@@ -34,11 +44,11 @@ export function tasksView() {
       value: ({ task }) => task,
       show: (x) => link(taskAddress(x), {}, `Task ${x.task}`),
     },
-    { title: "classes", value: ({ task }) => classesOf(task) },
-    { title: "test images", value: ({ images }) => images },
+    !ofTokens && { title: "classes", value: ({ task }) => classesOf(task) },
+    !ofTokens && { title: worded("test images"), value: ({ images }) => images },
     accuracy("accuracy when learned (%)", (task) => task),
     accuracy("at the end (%)", () => last),
-  ];
+  ].filter(Boolean);
   return [el("h1", {}, "Tasks"), dataTable("tasks", columns, run.tasks), template("finding")];
 }
 
@@ -64,7 +74,7 @@ export function taskView([number], query) {
     pairs.length > 1 && el("nav", { class: "tabs", "aria-label": "Sites" }, pairs.map(tab)),
     pair ? template(`pair-${run.pairs.indexOf(pair)}`) : [
       el("p", {}, "No later checkpoint is compared with this task's own, so it has no account."),
-      WIDGETS.classes({ task }),
+      !ofTokens && WIDGETS.classes({ task }),
     ],
   ];
 }
@@ -99,38 +109,39 @@ export const WIDGETS = {
         ? rows
         : el("p", {}, "No feature is blamed. The causes do not depend on features."),
       rows.length > 0 && note(
-        "Each is a pattern found without labels, named by the classes, of any task, that it fires on. The pictures are this task's test images that excite it most. ",
+        `Each is a pattern found without labels, named by ${NAMING}. Beside it are the test ${run.example}s${where} that excite it most. `,
         allFeatures("See all features", pair),
         ".",
       ),
     ];
   },
 
-  classes: (
-    { task },
-  ) => [
-    el("h2", {}, "Classes"),
-    classTable(`task-${task}-classes`, rowsOf("classes", { task }), 10),
-  ],
+  classes({ task }) {
+    if (ofTokens) return lostTokens({ task }, 10);
+    const table = classTable(`task-${task}-classes`, rowsOf("classes", { task }), 10);
+    return [el("h2", {}, "Classes"), table];
+  },
 
   concepts(pair) {
     const words = (fate, feature) =>
-      (fate.blame == null ? "" : `Blame ${fixed(fate.blame)}; `) +
+      (fate.blame == null ? "" : `Blame ${fixed(fate.blame, ofTokens ? 4 : 2)}; `) +
       `${fateWords(fate.fate)}; strength × ${fixed(fate.strength)}; ${trustWords(feature)}.`;
-    const rows = leadingConcepts(pair, 10, 8, words);
+    const rows = leadingConcepts(pair, 10, run.example === "image" ? 8 : 3, words);
     return rows.length > 0 && [
       rows,
       note(
         `The leading features ${
           spanOf(pair.task, pair.after)
-        }, with the task's test images on which each is largest. Blame is in logits, over the task's training images. `,
+        }, with the task's test ${run.example}s on which each is largest. Blame is in ${BLAME_UNIT}, over the task's training ${run.example}s. `,
         allFeatures("See all features", pair),
         ".",
       ),
     ];
   },
 
-  forgotten: ({ task }) => forgottenImages({ task }, 26),
+  forgotten: (
+    { task },
+  ) => (ofTokens ? forgottenPassages({ task }, 3) : forgottenImages({ task }, 26)),
 };
 
 function stableConcepts() {
@@ -138,7 +149,8 @@ function stableConcepts() {
     frequency > 0
   );
   const leading = features.sort((a, b) => b.stability - a.stability).slice(0, 4);
-  const words = (x) => `fires on ${percent(x.frequency)} of the test images; ${trustWords(x)}`;
+  const words = (x) =>
+    `fires on ${percent(x.frequency)} of the test ${run.example}s; ${trustWords(x)}`;
   return leading.length > 0 && [
     el("h2", {}, "Some of its concepts"),
     leading.map((x) => concept(x, words(x), topTiles(x, 6))),
@@ -147,7 +159,7 @@ function stableConcepts() {
         counted(features.length, "pattern")
       } found without labels at the site `,
       given(mainSite()),
-      ", each named by the classes that it fires on. ",
+      `, each named by ${NAMING}. `,
       allFeatures("See all", {}),
       ".",
     ),

@@ -1,7 +1,10 @@
 // Terms explain themselves where they stand: on hover, on focus and on a tap.
 import { el } from "./dom.js";
-import { GLOSSARY } from "./glossary.js";
+import { reworded } from "./format.js";
+import { glossary } from "./glossary.js";
 
+const EXAMPLE = document.querySelector("main")?.dataset.example ?? "image";
+const GLOSSARY = glossary(EXAMPLE);
 const TERMS = new RegExp(
   `(?<![\\w-])(?:${GLOSSARY.map(({ pattern }) => `(${pattern})`).join("|")})(?![\\w/.-]\\w|\\w)`,
   "gi",
@@ -13,7 +16,7 @@ function entryOf(match) {
 }
 
 function term(text, { meaning }) {
-  return el("dfn", { tabindex: 0, "aria-description": meaning }, text);
+  return el("dfn", { tabindex: 0, "aria-description": reworded(meaning, EXAMPLE) }, text);
 }
 
 /** Replace each match in the prose under `root` by what `wrap` makes of it, if anything. */

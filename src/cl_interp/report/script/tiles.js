@@ -2,7 +2,8 @@
 import { el } from "./dom.js";
 import { fixed } from "./format.js";
 import { address, featureLink, link } from "./links.js";
-import { rowOf, rowsOf, run } from "./run.js";
+import { ofTokens, rowOf, rowsOf, run } from "./run.js";
+import { alignedLine, changedTokens, firingTokens } from "./snippets.js";
 
 const FATES = {
   kept: "still there",
@@ -13,9 +14,16 @@ const FATES = {
   new: "taken up by later tasks",
 };
 
+export const NAMING = ofTokens
+  ? "the tokens at which it fires and, after the arrow, those that it promotes"
+  : "the classes that it fires on";
+export const BLAME_UNIT = ofTokens ? "nats" : "logits";
+
 /** `captions` makes the lines under it from the image's row; `heat` is a canvas to lay over it. */
-export function tile({ task, row }, { captions, heat, kind = "" } = {}) {
+export function tile(example, { captions, heat, kind = "" } = {}) {
+  const { task, row } = example;
   const image = rowOf("images", { task, row });
+  if (image.text) return textLine(example, image, captions);
   const name = run.labels[image.label];
   const picture = image.picture
     ? el("img", {
@@ -32,12 +40,31 @@ export function tile({ task, row }, { captions, heat, kind = "" } = {}) {
   );
 }
 
-export function tiles(children) {
-  return el("div", { class: "tiles" }, children);
+/** A text, or a token in its context: coloured by the example's feature, or else by its loss. */
+function textLine({ task, row, site, feature }, image, captions) {
+  let content = el("span", { class: "whole", title: image.text[0] }, image.text[0]);
+  if (ofTokens) {
+    const heat = feature != null && rowOf("examples", { site, feature, task, row })?.heat;
+    const tokens = feature == null ? changedTokens(image) : firingTokens(image, heat);
+    content = alignedLine(tokens, image.at);
+  }
+  const caption = (captions?.(image) ?? [run.labels[image.label]]).filter(Boolean).join(" ");
+  return link(
+    address(["image", task, row]),
+    { class: "line given" },
+    content,
+    caption && el("span", { class: "caption" }, caption),
+  );
 }
 
-/** Tiles that shrink to stay on one line with room for `count`. */
+export function tiles(children) {
+  return el("div", { class: run.example === "image" ? "tiles" : "tiles lines" }, children);
+}
+
+/** Tiles that shrink to stay on one line with room for `count`. Texts take a line each, so a short
+ * row of them has only the first few. */
 export function tileRow(children, count) {
+  if (run.example !== "image") return tiles(children.slice(0, count < 8 ? 3 : count));
   return el("div", { class: "tiles row", style: `--count: ${count}` }, children.slice(0, count));
 }
 
