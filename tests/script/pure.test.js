@@ -2,7 +2,7 @@
 import { deepStrictEqual as equal, ok } from "node:assert";
 import { csv, fileStem, latex } from "../../src/cl_interp/report/script/files.js";
 import { counted, fixed, percent } from "../../src/cl_interp/report/script/format.js";
-import { GLOSSARY } from "../../src/cl_interp/report/script/glossary.js";
+import { glossary } from "../../src/cl_interp/report/script/glossary.js";
 import { ticks } from "../../src/cl_interp/report/script/lines.js";
 
 Deno.test("numbers are rounded as Python rounds them", () => {
@@ -34,5 +34,5 @@ Deno.test("an axis has a few round ticks that cover its range", () => {
 });
 
 Deno.test("no pattern of the glossary captures, since terms are told apart by group", () => {
-  for (const { pattern } of GLOSSARY) equal(new RegExp(`${pattern}|`).exec("").length, 1);
+  for (const { pattern } of glossary("token")) equal(new RegExp(`${pattern}|`).exec("").length, 1);
 });

@@ -68,7 +68,7 @@ class LanguageModel(Model):
                 f"A {type(model).__name__} predicts no tokens. Give a causal language model of the "
                 "transformers library; or, for a classifier, give the texts' labels."
             )
-        _fuse_activations(model)
+        _speed_up(model)
         self.model, self.per_image, self._readouts = model.eval(), False, {}
         self.head_paths = [next(path for path, x in model.named_modules() if x is head)]
         self.sites, self._output_layer = Sites(model, input_of(head)), head
@@ -202,8 +202,11 @@ class LanguageModel(Model):
         return head if self._alike(logits, self.example_logits) else None
 
 
-def _fuse_activations(model: nn.Module) -> None:
-    """GPT-2 spells its GELU out in eight operations, which torch has as one."""
+def _speed_up(model: nn.Module) -> None:
+    """GPT-2 spells its GELU out in eight operations, which torch has as one, and stores its
+    weights transposed."""
     for path, module in list(model.named_modules()):
         if type(module).__name__ == "NewGELUActivation":
             model.set_submodule(path, nn.GELU("tanh"))
+        elif type(module).__name__ == "Conv1D":
+            module.weight.data = module.weight.data.T.contiguous().T

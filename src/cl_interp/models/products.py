@@ -13,6 +13,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 128, 2**15
+_OUTPUTS_AT_ONCE = 2048
+"""oneDNN rearranges the weights in each call, which is cheap only while they fit the cache."""
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,6 +30,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and torch.backends.mkldnn.is_available()
     ):
         return functional.linear(x, weight, bias)
+    if len(weight) > 2 * _OUTPUTS_AT_ONCE:
+        weights = weight.split(_OUTPUTS_AT_ONCE)
+        biases = [None] * len(weights) if bias is None else bias.split(_OUTPUTS_AT_ONCE)
+        return torch.cat([linear(x, *part) for part in zip(weights, biases, strict=True)], -1)
     pixels = x.reshape(1, 1, -1, x.shape[-1]).movedim(-1, 1)
     product = functional.conv2d(pixels, weight[..., None, None], bias)
     return product.movedim(1, -1).reshape(*x.shape[:-1], -1)
