@@ -22,7 +22,9 @@ nav:
   - index.md
   - Using it:
       - report.md
+      - diff.md
       - study-file.md
+      - text.md
       - checkpoints.md
       - frameworks.md
       - arrays.md
@@ -47,5 +49,6 @@ nav:
   - Benchmarks:
       - benchmarks/features.md
       - benchmarks/stages.md
+      - benchmarks/text.md
       - benchmarks/crosscoders.md
       - benchmarks/analyses.md

@@ -1,5 +1,6 @@
 """The manual's examples and the notebooks run."""
 
+import json
 import re
 import tomllib
 from importlib import import_module
@@ -17,8 +18,8 @@ from torch.utils.data import ConcatDataset, DataLoader
 import cl_interp
 from cl_interp.checkpoints.contents import read_contents
 from cl_interp.demo import run_demo
-from cl_interp.study.schema import StudyFile
-from tests.cl_interp import planted
+from cl_interp.study.schema import CorpusFile, StudyFile
+from tests.cl_interp import planted, words
 
 ROOT = Path(__file__).parents[1]
 
@@ -76,6 +77,14 @@ def test_the_training_page():
         return (study.checkpoints[1].embed.weight - study.checkpoints[0].embed.weight).norm()
 
     assert moved(names["HoldFeatures"](1e4)) < moved(None) / 2
+
+
+def test_the_text_page():
+    TypeAdapter(CorpusFile).validate_python(tomllib.loads(blocks("text.md", "toml")[0]))
+    given = {"train_texts": words.documents(9, 0), "test_texts": words.documents(9, 1)}
+    given |= {"before": words.fluent(), "after": words.without_years(), "cl_interp": cl_interp}
+    result = run_examples("text.md", tokenizer=words.tokenizer(), **given)["result"]
+    assert result.summary["accounts"][0]["lost"] > 0.1
 
 
 def test_the_toy_models_page():
@@ -136,9 +145,9 @@ def test_each_command_of_the_manual_has_its_options():
     }
     lines = [(program, line.split()) for program, line in found if "--out" in line]
     assert len(lines) > 10
-    for program, (name, *words) in lines:
+    for program, (name, *arguments) in lines:
         commands = typer.main.get_command(import_module(programs[program]).app).commands
-        commands[name].make_context(name, words)
+        commands[name].make_context(name, arguments)
 
 
 def test_each_public_name_has_a_docstring_and_is_in_the_reference():
@@ -153,12 +162,29 @@ PRINTED = {
     "3_crosscoders": r"found: (9\d|100)%.*length ratio: 0\.(49|5[01]) if halved, 1\.0\d if not",
     "4_toy_models": r"recovered: (9[7-9]|100)%",
     "5_extending_a_case_study": r"Holding features slows their drift",
+    "6_lora_fine_tune": r"fell from .* nats.*“in” → “190",
 }
+
+
+def tiny_settings():
+    """A first cell for the notebook on LoRA, with a model and data that need no download."""
+    new = words.documents(240, 1, {"was born in": words.TOWNS})
+    for name, rows in {
+        "new": [{"question": "ann", "answer": text} for text in new],
+        "old": [{"text": text} for text in words.documents(200, 2)],
+    }.items():
+        Path(name).mkdir()
+        Path(name, "train.json").write_text(json.dumps(rows))
+    words.saved(words.fluent(), "model")
+    return "MODEL, STEPS, NEW, OLD, NEW_CONFIG, OLD_CONFIG = 'model', 60, 'new', 'old', None, None"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_prints_what_it_promises(path):
-    notebook = NotebookClient(nbformat.read(path, as_version=4), timeout=600).execute()
+    notebook = nbformat.read(path, as_version=4)
+    if "lora" in path.stem:
+        notebook.cells[1].source = tiny_settings()
+    notebook = NotebookClient(notebook, timeout=600).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     text = "".join(x.get("text") or x.get("data", {}).get("text/plain", "") for x in outputs)
     assert re.search(PRINTED[path.stem], text, re.DOTALL), text

@@ -177,13 +177,19 @@ def _at_the_head(
     return crosscoders.least_squares(batches)[0]
 
 
+def quoted(token: str) -> str:
+    """A token in a sentence. Its spaces and line breaks show, but for the space before a word."""
+    shown = token.strip() if token.removeprefix(" ").isalnum() else token
+    return "“" + shown.replace(" ", "␣").replace("\n", "↵") + "”"
+
+
 def feature_names(firing: pd.DataFrame, promoted: pd.DataFrame) -> pd.Series:
     """By feature, the tokens at which it mostly fires, and after an arrow those that it
     promotes."""
 
     def listed(table: pd.DataFrame, column: str) -> pd.Series:
         leading = largest(table, column, "feature", NAMED)
-        words = leading.token.map(lambda x: f"“{x.strip() or repr(x)[1:-1]}”")
+        words = leading.token.map(quoted)
         return words.groupby(leading.feature).agg(" ".join).reindex(firing.feature.unique())
 
     at = listed(firing[firing.share >= NAMING_SHARE], "share").fillna("many tokens")

@@ -4,6 +4,7 @@ import math
 
 import pandas as pd
 
+from cl_interp.catalogue.tokens import quoted
 from cl_interp.report import names
 from cl_interp.report.names import counted
 from cl_interp.report.page import Section, Table
@@ -40,7 +41,7 @@ def costliest_tokens(result: SavedResult, task: int) -> list[str]:
     """A sentence on the kinds of token that account for most of a task's rise in loss."""
     table = result.catalogue.lost_tokens
     said = [
-        f"“{x.token.strip() or repr(x.token)[1:-1]}” ({x.before:.1f} to {x.after:.1f} nats)"
+        f"{quoted(x.token)} ({x.before:.1f} to {x.after:.1f} nats)"
         for x in table[table.task == task].head(_NAMED).itertuples()
     ]
     return [f"The tokens whose rise in loss adds up to most are {listed(said)}."] if said else []

@@ -4,6 +4,7 @@ from statistics import fmean
 
 import pandas as pd
 
+from cl_interp.data.examples import TOKEN
 from cl_interp.report.sentences import SIZEABLE, listed
 from cl_interp.report.units import amount, level
 from cl_interp.result_files.saved import SavedResult
@@ -30,7 +31,8 @@ def _new_head(result: SavedResult, accounts: pd.DataFrame) -> list[str]:
             return []
         return [
             "Refit what reads this layer. A linear map from the later activations to the earlier "
-            f"ones wins back {amount(readable, units)} {units.unit}, measured here."
+            f"ones, which are then read as before, wins back {amount(readable, units)} "
+            f"{units.unit}, measured here."
         ]
     own, finals = summary["accuracy"][-1], {}
     if "probe_accuracy" in summary:

@@ -16,7 +16,7 @@ CANCELLING = 1.5
 MEANINGS = {
     "competition": "newer classes win over the old ones",
     "misalignment": "the network still holds what it needs, but no longer reads it",
-    "degradation": "no linear classifier gets them back from this layer",
+    "degradation": "no linear classifier gets it back from this layer",
     "shift": "a shift of the mean activation",
     "readout": "changes in the readout",
     "drift": "drift of the activations",

@@ -15,7 +15,7 @@ def factor(units: Units) -> int:
 def amount(change: float, units: Units = POINTS) -> str:
     """A change in score, without its unit: "12" for 0.12 of accuracy."""
     if units.unit != POINTS.unit:
-        text = f"{change:z.3g}"
+        text = f"{change:z#.3g}".rstrip(".") if change else "0"
     elif abs(change) >= 0.015 or not change:
         text = f"{100 * change:z.0f}"
     else:

@@ -90,7 +90,7 @@ class Networks:
         named = self.table.model.tokenizer
         local = named and self.folder / Path(named).expanduser()
         base = [self.architecture.name] if self.architecture.kind == "hf" else []
-        models = [*self.series, *filter(None, [self.initial_file]), *base]
+        models: list[Any] = [*self.series, *filter(None, [self.initial_file]), *base]
         return shared_tokenizer(models, str(local) if local and local.exists() else named)
 
 

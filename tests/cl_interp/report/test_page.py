@@ -3,11 +3,11 @@ write."""
 
 import csv
 import io
-import os
 import re
 import shutil
 import xml.etree.ElementTree as ET
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -21,9 +21,6 @@ from cl_interp.exporting.drawing import CannotDrawError, draw_figure
 from cl_interp.report.figures import stacked_causes
 from tests.cl_interp import pictures
 
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 NAMES = [
     "<script>alert(1)</script>",
     '"><img src=x onerror=alert(2)>',
@@ -48,35 +45,9 @@ def result(tmp_path_factory):
     return cl_interp.run(study, tmp_path_factory.mktemp("report"))
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not CHROMIUM and not os.environ.get("CI"):
-        pytest.skip("needs Chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
-
-
 @pytest.fixture
-def visit(browser, result):
-    """Opens the report from file://. Any error, dialog or request fails the test."""
-    trouble, contexts = [], []
-
-    def opened(address="", file=result.folder / "report.html", **options):
-        contexts.append(browser.new_context(**{"viewport": WIDE} | options))
-        page, own = contexts[-1].new_page(), (file.as_uri(), "data:", "blob:")
-        page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
-        page.on("pageerror", trouble.append)
-        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda x: x.url.startswith(own) or trouble.append(x.url))
-        page.goto(file.as_uri() + address)
-        return page
-
-    yield opened
-    for context in contexts:
-        context.close()
-    assert trouble == []
+def visit(visit, result):
+    return partial(visit, file=result.folder / "report.html")
 
 
 def arrives(page, heading):

@@ -12,7 +12,7 @@ _CHECKPOINT = ("checkpoint", "Checkpoint")
 _STATUS = {"current": BLUE, "old": VERMILION, "unseen": GREY}
 _UNDEFINED = (
     "Undefined: every measure with one class; NC2 with two, which always form a simplex; NC1 and "
-    "SNR with one image a class; NC3 with no affine or cosine head; NC3 and NC4 across separate "
+    "SNR with one example a class; NC3 with no affine or cosine head; NC3 and NC4 across separate "
     "heads."
 )
 
@@ -36,7 +36,7 @@ def draw(findings: Findings) -> Section:
     )  # fmt: skip
     more = Section(
         "NC1 to NC4, rank and norms",
-        "Every measure, on the training images.",
+        "Every measure, on the training examples.",
         [*_collapse(measures), *_means(findings), _last(measures), _UNDEFINED],
         folded=True,
     )
@@ -89,13 +89,13 @@ def _collapse(measures: pd.DataFrame) -> list[Block]:
     table = pd.concat(
         [together.assign(line=together.images.map(names)), within.assign(line="within a task")]
     )
-    control = " The control has as many images as the buffer, none of them ever replayed."
+    control = " The control has as many examples as the buffer, none of them ever replayed."
     captions = {
         ("nc1", "NC1"): "Variance within classes over that between them: 0 is full collapse."
         + (control if (measures.images == "control").any() else ""),
         ("nc2_cosines", "NC2 (cosines)"): "How far the means' angles are from a simplex's.",
         ("nc3", "NC3 (cosine)"): "How well head rows point at their class means: 1 is fully.",
-        ("nc4", "NC4 (share of images)"): "How often the network picks the nearest class mean.",
+        ("nc4", "NC4 (share of examples)"): "How often the network picks the nearest class mean.",
     }
     figures = [Figure(lines(table, _CHECKPOINT, y, "line"), x, True) for y, x in captions.items()]
     figures[0].figure.update_yaxes(type="log", dtick="D2", tickformat=".3~g")

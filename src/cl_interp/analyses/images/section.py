@@ -1,4 +1,4 @@
-"""The report's section on which images were forgotten."""
+"""The report's section on which examples were forgotten."""
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -8,32 +8,32 @@ from cl_interp.report.page import Figure, Section, Table
 from cl_interp.report.theme import BLUE, GREY, INK, ORANGE, themed
 from cl_interp.store.findings import Findings
 
-_TITLE = "Which images were forgotten"
+_TITLE = "Which examples were forgotten"
 
 
 def draw(findings: Findings) -> Section:
-    """How well each predictor ranks the forgotten images, and what each was allowed to know."""
+    """How well each predictor ranks the forgotten examples, and what each was allowed to know."""
     if not findings.tables:
-        return Section(_TITLE, "No two checkpoints are compared, so no image can be forgotten.")
+        return Section(_TITLE, "No two checkpoints are compared, so no example can be forgotten.")
     images, scores = findings.tables["images"], findings.tables["predictors"]
     scores = scores.assign(predictor=[PREDICTORS[name][0] for name in scores.predictor])
     learned = images[images.right_before]
     finding = (
-        f"Of {len(learned):,} test images that were right when their task was learned, "
+        f"Of {len(learned):,} test examples that were right when their task was learned, "
         f"{learned.forgotten.sum():,} were later wrong."
     )
     if images.groupby("task").after.nunique().max() > 1:
-        finding += " An image counts once for each comparison."
+        finding += " An example counts once for each comparison."
     by_task = scores[scores.within == "task"].dropna()
     if by_task.empty:
-        finding += " No task has both forgotten and kept images, so predictors cannot be scored."
+        finding += " No task has both forgotten and kept examples, so predictors cannot be scored."
         return Section(_TITLE, finding)
     if len(forecasts := by_task[by_task.knows == FORECAST]):
         best = forecasts.loc[forecasts.auc.idxmax()]
         if best.auc - 2 * best.error > 0.5:
             which = "best" if len(forecasts) > 1 else "one"
             finding += (
-                f" The {which} forecast, {best.predictor}, ranks a forgotten image above a kept "
+                f" The {which} forecast, {best.predictor}, ranks a forgotten example above a kept "
                 f"one {best.auc:.0%} of the time; chance is 50%."
             )
         else:
@@ -47,11 +47,13 @@ def draw(findings: Findings) -> Section:
     table = by_task.assign(by_class=by_task.predictor.map(by_class))
     names = {"auc": "AUC within a task", "by_class": "AUC within a class"}
     numbers = Table(
-        table[["predictor", "knows", *names, "images"]].rename(columns=names),
+        table[["predictor", "knows", *names, "images"]].rename(
+            columns=names | {"images": "examples"}
+        ),
         "Within a class, a predictor gets no credit for knowing which class was hit.",
         dict.fromkeys(names.values(), ".2f"),
     )
-    note = "Each image's values are in tables/images_images.parquet."
+    note = "Each example's values are in tables/images_images.parquet."
     return Section(_TITLE, finding, [_bars(by_task), Section("The numbers", note, [numbers], True)])
 
 

@@ -30,7 +30,7 @@ def draw(findings: Findings) -> Section:
     if (sampled := last[last.fitted_on < last.available]).size:
         blocks.append(
             f"To stay within time and memory, probes were fitted on as few as "
-            f"{(sampled.fitted_on / sampled.available).min():.0%} of the training images."
+            f"{(sampled.fitted_on / sampled.available).min():.0%} of the training examples."
         )
     if "repair" in tables:
         blocks.append(_repair(tables["repair"]))
@@ -63,7 +63,7 @@ def _finding(final: pd.DataFrame) -> str:
     )
     return (
         f"{verdict}. Averaged over old tasks, it lost {shallow} points and ends at "
-        f"{old.network:.1%}. A linear probe refitted on all training images ends at "
+        f"{old.network:.1%}. A linear probe refitted on all training examples ends at "
         f"{old.probe:.1%}, and {own} points below one on the backbone as it was when the task was "
         "learned: that is deep forgetting. Counting what more classes cost as well, it lost "
         f"{deep}."
@@ -92,7 +92,7 @@ def _over_time(accuracy: pd.DataFrame) -> Figure:
 
 def _sizes(sizes: pd.DataFrame, network: float) -> Figure:
     curve = sizes[sizes.images.isin(["never replayed", "all"])].assign(line="probe")
-    axes = ("per_class", "Training images per class"), ("accuracy", "Mean final accuracy")
+    axes = ("per_class", "Training examples per class"), ("accuracy", "Mean final accuracy")
     figure = lines(curve, *axes, "line", colours=_COLOURS, **_PERCENT)
     figure.update_xaxes(type="log", tickvals=[x * 10**n for n in range(6) for x in (1, 3)])
     figure.add_scatter(
@@ -111,8 +111,8 @@ def _sizes(sizes: pd.DataFrame, network: float) -> Figure:
             marker={"color": GREEN, "size": 11, "symbol": "diamond"},
         )
     caption = (
-        "How many images a new head needs, with the last checkpoint's features held fixed. Each "
-        "point is one random draw; all but the last use only images that were never replayed."
+        "How many examples a new head needs, with the last checkpoint's features held fixed. Each "
+        "point is one random draw; all but the last use only examples that were never replayed."
     )
     return Figure(figure, caption, half=True)
 
@@ -169,8 +169,8 @@ def _artefacts(statistics: pd.DataFrame, lda: pd.DataFrame) -> Section:
     finding = (
         f"The buffer's class means lie {shown(rows.mean_inflation['buffer'])} times as far out as "
         f"the population's, and it has {shown(variance['buffer'])} times the variance. For as many "
-        f"images that were never replayed, the figures are {shown(rows.mean_inflation['control'])} "
-        f"and {shown(variance['control'])}."
+        "examples that were never replayed, the figures are "
+        f"{shown(rows.mean_inflation['control'])} and {shown(variance['control'])}."
     )
     grid = lda.pivot(index="means", columns="covariance", values="accuracy")
     order = ["population", "buffer", "control", "identity"]

@@ -1,7 +1,7 @@
 // Numbers as the report writes them. A missing one is a dash.
 
 // Halves go to the even digit, as in the sentences that Python writes.
-const FORMATS = [0, 1, 2, 3].map((digits) =>
+const FORMATS = [0, 1, 2, 3, 4].map((digits) =>
   new Intl.NumberFormat("en", {
     minimumFractionDigits: digits,
     maximumFractionDigits: digits,

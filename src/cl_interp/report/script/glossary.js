@@ -10,7 +10,7 @@ const OF_TOKENS = {
   "heads?": "The network's last layer, which turns its activations into a score for each token.",
 };
 
-const TERMS = {
+const MEANINGS = {
   "Task-IL|task-incremental":
     "The model is told which task an image is from, and chooses only among that task's classes.",
   "Class-IL|class-incremental": "The model chooses among all the classes that it has seen so far.",
@@ -84,6 +84,6 @@ const TERMS = {
 
 /** The terms of a run whose examples are of this kind. */
 export function glossary(example) {
-  const terms = example === "token" ? { ...TERMS, ...OF_TOKENS } : TERMS;
+  const terms = example === "token" ? { ...MEANINGS, ...OF_TOKENS } : MEANINGS;
   return Object.entries(terms).map(([pattern, meaning]) => ({ pattern, meaning }));
 }

@@ -38,6 +38,7 @@ export function alignedLine(tokens, at) {
   ];
 }
 
+/** With its spaces and line breaks made visible, since they tell tokens apart. */
 export function quoted(text) {
-  return `“${text.trim() || JSON.stringify(text).slice(1, -1)}”`;
+  return `“${text.replaceAll(" ", "␣").replaceAll("\n", "↵")}”`;
 }
