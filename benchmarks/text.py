@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
@@ -23,6 +22,7 @@ from torch import Tensor
 
 import cl_interp
 from benchmarks.controls import concepts
+from benchmarks.controls.recording import Split
 from cl_interp.store.text import ScoredText
 
 GPT, ENCODER = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -152,8 +152,9 @@ def intents(data: Path, out: Path = OUT) -> None:
     )
     result, names = cl_interp.run(study, out / "intents"), sorted(splits["train"].intent.unique())
     recorded = [
-        SimpleNamespace(
+        Split(
             features=torch.stack([result.context.activations(s, 0, split) for s in (0, 1)], 1),
+            label=torch.tensor(rows.label.tolist()),
             fine=torch.tensor(rows.intent.map(names.index).tolist()),
         )
         for split, rows in own[0].items()

@@ -29,11 +29,14 @@ def test_the_recorder_shows_the_dip_in_the_account_and_the_features(tmp_path, vi
     assert result.tables["steps"].lost.tolist() == pytest.approx(
         [float(right[0] - x) for x in right[1:]]
     )
-    blamed = result.features.query("checkpoint == after").nlargest(1, "blame").feature.item()
-    strength = result.catalogue.steps.query(f"feature == {blamed}").strength.tolist()
-    assert strength == pytest.approx([1, 0.05, 0.5, 0.9], abs=0.06)
+    true_features = result.directions(0)[:, 0] @ Net().embed.weight
+    lengths = [(true_features @ faded(s).embed.weight.T).norm(dim=1) for s in (1, 0.05, 0.5, 0.9)]
+    found = result.catalogue.steps.groupby("feature").strength.agg(list)
+    wanted = (torch.stack(lengths, 1) / lengths[0][:, None])[found.index.tolist()]
+    torch.testing.assert_close(torch.tensor(found.tolist()), wanted, atol=1e-3, rtol=0)
+    assert wanted[:, 1].min() < 0.5
     page = visit("#/steps", file=tmp_path / "report.html")
-    assert "lowest at task 1, step 5," in page.locator("main").inner_text()
+    assert "lost most at task 1, step 5:" in page.locator("main").inner_text()
 
     restarted = cl_interp.Recorder(tmp_path, tasks, scenario="task")
     restarted.record_step(faded(0.2), 7, task=1)

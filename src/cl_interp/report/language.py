@@ -11,6 +11,8 @@ from cl_interp.report.page import Section, Table
 from cl_interp.report.sentences import listed
 from cl_interp.result_files.saved import SavedResult
 
+FAR, FEWEST = 1.0, 5
+"""A token's loss rose far if by this many nats, on average over at least so many places."""
 _NAMED = 3
 
 
@@ -37,14 +39,23 @@ def loss_section(result: SavedResult) -> Section:
     return Section("Loss", "", [Table(table, caption, formats, name="loss")])
 
 
-def costliest_tokens(result: SavedResult, task: int) -> list[str]:
-    """A sentence on the kinds of token that account for most of a task's rise in loss."""
+def costliest_tokens(result: SavedResult, task: int, on_balance: bool) -> list[str]:
+    """A sentence on the kinds of token that account for most of a task's rise in loss. If it lost
+    nothing `on_balance`, only those count whose own loss rose far."""
     table = result.catalogue.lost_tokens
+    table = table[table.task == task]
+    if not on_balance:
+        table = table[(table.after - table.before > FAR) & (table["count"] >= FEWEST)]
     said = [
         f"{quoted(x.token)} ({x.before:.1f} to {x.after:.1f} nats)"
-        for x in table[table.task == task].head(_NAMED).itertuples()
+        for x in table.head(_NAMED).itertuples()
     ]
-    return [f"The tokens whose rise in loss adds up to most are {listed(said)}."] if said else []
+    start = (
+        "The tokens whose rise in loss adds up to most are"
+        if on_balance
+        else "But the mean hides tokens whose loss rose far, such as"
+    )
+    return [f"{start} {listed(said)}."] if said else []
 
 
 def sample_caveat(result: SavedResult, task: int) -> str:

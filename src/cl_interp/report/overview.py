@@ -63,7 +63,7 @@ class Overview:
     """What the causes are measured over."""
     remedies: list[str]
     worst: PairId | None
-    """The account that lost most, if any lost beyond doubt."""
+    """The account that lost most, if it or a part of it lost beyond doubt."""
 
 
 def main_accounts(result: SavedResult) -> pd.DataFrame:
@@ -109,9 +109,12 @@ def overview(result: SavedResult) -> Overview:
             f"{names.subject(result.run.manifest, int(worst.task))} lost most, from {change}."
         )
     if result.run.manifest.kind == TOKEN:
-        finding += costliest_tokens(result, int(worst.task)) if forgot else []
+        parts = costliest_tokens(result, int(worst.task), bool(forgot))
     else:
-        finding += _hardest_hit(result, accounts) if forgot else collapsed_classes(result, records)
+        parts = _hardest_hit(result, accounts) if forgot else collapsed_classes(result, records)
+    finding += parts
+    if parts and not forgot:
+        verdict = "On balance nothing was forgotten, but some things were."
     finding += _initial(result)
     explained = accounts if lost.low > 0 else accounts.loc[[worst.name]]
     return Overview(
@@ -121,8 +124,8 @@ def overview(result: SavedResult) -> Overview:
         cautions,
         _bars(result, explained) if forgot else [],
         _basis(result, explained),
-        remedies(result, explained) if forgot else ["Nothing needs mending."],
-        pair_of(worst.to_dict()) if forgot else None,
+        remedies(result, explained) if forgot else [] if parts else ["Nothing needs mending."],
+        pair_of(worst.to_dict()) if forgot or parts else None,
     )
 
 

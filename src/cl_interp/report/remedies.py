@@ -6,7 +6,7 @@ import pandas as pd
 
 from cl_interp.data.examples import TOKEN
 from cl_interp.report.sentences import SIZEABLE, listed
-from cl_interp.report.units import amount, level
+from cl_interp.report.units import POINTS, amount, level
 from cl_interp.result_files.saved import SavedResult
 
 WORTHWHILE = 0.25
@@ -83,6 +83,11 @@ def _protect(result: SavedResult, accounts: pd.DataFrame) -> list[str]:
     units, gone = result.run.units, accounts.degradation.mean()
     if accounts.degradation_low.mean() <= 0 or gone < SIZEABLE * accounts.lost.mean():
         return []
+    if probed := result.summary.get("probe_accuracy"):
+        # A probe can beat the old head by as much as the layer has lost.
+        own = [probed[-1][task] - result.summary["accuracy"][task][task] for task in accounts.task]
+        if units.unit == POINTS.unit and fmean(own) > -gone / 2:
+            return []
     return [
         "Protect the backbone while training, by replay, distillation or freezing layers. A new "
         f"head cannot win back the {amount(gone, units)} {units.unit} that are gone from the "

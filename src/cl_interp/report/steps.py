@@ -27,12 +27,9 @@ def _of_task(result: SavedResult, steps: pd.DataFrame, folded: bool) -> Section:
     worst, last = steps.loc[steps.lost.idxmax()], steps.iloc[-1]
     finding = "It is never lower than when it was learned, beyond the noise."
     if worst.lost_low > 0:
-        finding = (
-            f"It is lowest at {worst.name}, {amount(worst.lost, units)} {units.unit} under where "
-            "it was learned"
-        )
-        recovers = worst.lost_low > last.lost_high
-        finding += f", and recovers to a loss of {amount(last.lost, units)}." if recovers else "."
+        finding = f"It has lost most at {worst.name}: {amount(worst.lost, units)} {units.unit}."
+        if worst.lost_low > last.lost_high:
+            finding += f" By the {last.name} that is down to {amount(last.lost, units)}."
     caption = (
         f"The account at {pair.site}, from checkpoint {pair.before} to each later one, on the test "
         f"{units.example}s. The checkpoints are evenly spaced here, whatever their steps."

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import peft
 import pytest
@@ -18,6 +19,7 @@ from cl_interp.data.text import padded
 from cl_interp.features.account import CAUSES, Estimate, Scores, decompose, estimates
 from cl_interp.models.language_model import LanguageModel
 from cl_interp.models.products import FastProducts
+from cl_interp.report.overview import overview
 from cl_interp.study import text
 from tests.cl_interp import words
 from tests.cl_interp.words import documents, fluent, plain_loss, saved, without_years
@@ -72,6 +74,16 @@ def test_a_feature_for_the_damaged_tokens_is_most_blamed(diffed):
     restored = diffed.tables["restoration"].query("edit == 'restore' and features == 3")
     scores = restored.set_index("order").accuracy
     assert scores["blame"] > scores["shuffled"] + 0.03
+
+
+def test_a_loss_that_the_mean_hides_is_named(tmp_path):
+    biased = [copy.deepcopy(fluent()) for _ in range(2)]
+    for model, hurt in zip(biased, (words.TOWNS[:3], ["1901"]), strict=True):
+        model.lm_head.bias = nn.Parameter(torch.tensor([-4.0 * (x in hurt) for x in words.WORDS]))
+    said = overview(cl_interp.run(study(*biased), tmp_path))
+    assert "some things were" in said.verdict and re.search(
+        r"such as “1901” \([^“]*$", said.finding
+    )
 
 
 def test_no_logits_are_stored(diffed):
