@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tomllib
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +18,6 @@ from torch.utils.data import ConcatDataset, DataLoader
 
 import cl_interp
 from cl_interp.checkpoints.contents import read_contents
-from cl_interp.demo import run_demo
 from cl_interp.study.schema import CorpusFile, StudyFile
 from tests.cl_interp import planted, words
 
@@ -52,8 +52,8 @@ def test_the_analysis_on_the_page_on_extending():
     assert "end 1.00 times as long" in cl_interp.run(study, "out").html()
 
 
-def test_the_analyses_page():
-    run_demo("out/demo")
+def test_the_analyses_page(finished_demo):
+    shutil.copytree(finished_demo, "out/demo")
     names = run_examples("analyses.md")
     assert names["exponents"].isfinite().all() and len(names["risk"].by_class()) == 2
     context = names["context"]

@@ -71,7 +71,7 @@ def test_smoke_scale_runs_offline_and_its_claims_follow_planted_results(name, tm
     assert len(summary["jobs"]) == len(experiments(name, "smoke"))
     undefined = [claim["statement"] for claim in summary["claims"] if claim["mean"] is None]
     assert not undefined
-    assert html.index("<table>") < html.index('class="plot"')
+    assert html.index("<table data-plain") < html.index('class="plot"')
     study = import_module(f"case_studies.{name}").STUDY
     results = collect(study.experiments("smoke"), 1, tmp_path)
     for planted in PLANTED[name]:

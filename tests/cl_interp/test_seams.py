@@ -104,7 +104,7 @@ def test_a_checkpoints_position_is_not_its_task(tmp_path):
     assert torch.equal(context.right(2, 0), midway(inputs).argmax(1) == labels)
     assert cl_interp.Context.open(tmp_path).manifest.checkpoints[2].step == 50
     with pytest.raises(InputError, match="own `step`"):
-        replace(study, checkpoints=[*shuffled, Checkpoint(last, task=1)])
+        replace(study, checkpoints=[*shuffled, Checkpoint(last, task=1, step=50)])
 
 
 def test_a_sites_axes_can_be_given(tmp_path):

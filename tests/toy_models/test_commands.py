@@ -23,7 +23,7 @@ def test_scenarios(tmp_path):
     rise = {case["case"]: case["measured"] for case in summary["cases"]}
     assert abs(rise["orthogonal probes"]) < 1e-9 < 0.5 < rise["parallel probes"]
     assert f"{rise['parallel probes']:.2f} and {rise['opposite probes']:.2f}" in html
-    assert html.count('"frames": [') == 2
+    assert html.count('"frames":[') == 2
 
 
 def test_depth_leaves_out_networks_that_missed_the_matched_loss(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """A user's section in the form that a result keeps, so that the report needs none of their code."""
 
+import json
+
 from cl_interp.report.page import Html, Section, blocks_html, figures_in
 from cl_interp.result_files.description import SavedSection
 
@@ -11,7 +13,7 @@ def saved_section(section: Section) -> SavedSection:
         finding=section.finding,
         folded=section.folded,
         html=blocks_html(section),
-        figures=[figure.to_json() for figure in figures_in(section)],
+        figures=[json.dumps(json.loads(x.to_json()), sort_keys=True) for x in figures_in(section)],
     )
 
 

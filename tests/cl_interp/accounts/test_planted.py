@@ -36,7 +36,9 @@ def test_planted_damage_gets_the_loss(cause, tmp_path):
 
 
 def test_equal_checkpoints_give_zero_everywhere(tmp_path):
-    result = cl_interp.run(planted.study(Net(), scenario="task"), tmp_path)
+    result = cl_interp.run(
+        planted.study(Net(), scenario="task", dictionary=planted.QUICK), tmp_path
+    )
     (account,) = result.summary["accounts"]
     assert {account["lost"], account["covered"], *account["causes"].values()} == {0}
     features = result.features

@@ -45,7 +45,7 @@ def test_the_initial_and_last_files_are_not_tasks(tmp_path):
 @pytest.mark.parametrize(
     ("names", "given", "message"),
     [
-        ([], "*.pt", "--savecheck task.*--save-models.*save_checkpoint"),
+        ([], "*.pt", "--savecheck task.*--save-models.*state_dict"),
         (["0.pt", "1.pt", "2.pt"], "*.pt", "3 checkpoints for 2 tasks.*2.pt"),
         (["best.pt", "task0.pt"], "*.pt", "do not number the tasks"),
         (["task0.pt"], ["task0.pt", "tsak0.pt"], "tsak0.pt does not exist.*'task0.pt'"),

@@ -31,7 +31,7 @@ def account(noise=0.02, **causes):
             "Task 0 (cat and dog) fell from 89% to 48%. Misalignment costs 36 points (34 to 38): "
             "the network still holds what it needs, but no longer reads it, because of drift of "
             "the activations (30) and a shift of the mean activation (6). Degradation costs 5 "
-            "points (3 to 7): no linear classifier gets them back from this layer.",
+            "points (3 to 7): no linear classifier gets it back from this layer.",
             "ompetition",
         ),
         (account(drift=0.4, readout=-0.3), "Misalignment costs 10 points", "drift"),

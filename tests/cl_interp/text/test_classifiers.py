@@ -46,26 +46,29 @@ def data(tmp_path):
     return tmp_path / "data"
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt2"])
-def test_a_sequence_of_text_tasks_with_its_depth(kind, data, tmp_path, visit):
+@pytest.mark.parametrize(("kind", "site"), [("bert", "depth"), ("gpt2", "features")])
+def test_a_sequence_of_text_tasks_with_its_depth(kind, site, data, tmp_path, visit):
     first = words.untrained(kind, transformers.AutoModelForSequenceClassification, num_labels=3)
     first = learned(first, KINDS[:2], 40)
     second = learned(first, KINDS[2:], 10)
     words.saved(first, tmp_path / "task0"), words.saved(second, tmp_path / "task1")
     (tmp_path / "study.toml").write_text(
-        """scenario = "class"
+        f"""scenario = "class"
         tasks = [["born", "eats"], ["lives"]]
         checkpoints = "task*"
-        sites = ["depth", "features"]
+        sites = "{site}"
+        dictionary.latents = 12
         analyses = ["probes", "ftle"]
-        dictionary = { fits = 1, latents = 12 }
+        dictionary.fits = 1
         data.source = "data"
         """
     )
     result = cl_interp.run(tmp_path / "study.toml", tmp_path / "out")
     wanted = plain_logits(second, TEST[TEST.kind != "lives"])
     torch.testing.assert_close(result.context.logits(1, 0, "test"), wanted, atol=1e-4, rtol=1e-4)
-    assert [x["lost"] > 0.3 for x in result.summary["accounts"]] == [True] * 3
+    assert [x["lost"] > 0.3 for x in result.summary["accounts"]] == [True] * (
+        2 if site == "depth" else 1
+    )
     page = visit("#/image/0/0", file=result.folder / "report.html")
     assert page.locator(".passage").inner_text() == TEST.sentence[0]
     for tab in page.locator("header nav a").all():

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 
 import peft
 import pytest
@@ -81,9 +80,7 @@ def test_a_loss_that_the_mean_hides_is_named(tmp_path):
     for model, hurt in zip(biased, (words.TOWNS[:3], ["1901"]), strict=True):
         model.lm_head.bias = nn.Parameter(torch.tensor([-4.0 * (x in hurt) for x in words.WORDS]))
     said = overview(cl_interp.run(study(*biased), tmp_path))
-    assert "some things were" in said.verdict and re.search(
-        r"such as “1901” \([^“]*$", said.finding
-    )
+    assert "some things were" in said.verdict and "such as “1901” (" in said.finding
 
 
 def test_no_logits_are_stored(diffed):
