@@ -67,6 +67,7 @@ def feature_names(firing: pd.DataFrame, layout: Layout, tasks: int) -> pd.Series
     least = min(max(NAMING_SHARE, ABOVE_EVEN / len(layout.names)), 1)
     leading = largest(by_label[by_label.share >= least - 1e-6], "share", "feature", NAMED)
     names = leading.label.map(layout.names).groupby(leading.feature).agg(", ".join)
+    names = names.map(lambda name: f"class {name}" if name.split(",")[0].isdigit() else name)
     names = names.reindex(firing.feature.unique(), fill_value=UNSPECIFIC)
     if layout.scenario == "domain" and tasks > 1:
         by_task = firing.groupby(["feature", "task"], as_index=False).share.sum()

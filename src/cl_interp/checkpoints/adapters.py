@@ -29,6 +29,8 @@ def merge_adapter(
 
     with error_context("Applying the adapter"), warnings.catch_warnings(action="ignore"):
         config = peft.PeftConfig.from_pretrained(str(folder))
+        if config.is_prompt_learning:
+            raise InputError("The adapter adds virtual tokens, which is not supported.")
         modules = {parent(a): parent(b) for a, b in hugging_face.current_names(base).items()}
         saved = {_current(name, modules): tensor for name, tensor in tensors.items()}
         if saved.keys() != tensors.keys():
@@ -41,11 +43,7 @@ def merge_adapter(
         unexpected = peft.set_peft_model_state_dict(model, saved).unexpected_keys
         if unused := [name for name in unexpected if name not in wanted]:
             raise InputError(f"The model has no place for {listing(unused)}. Check [model].")
-        if (
-            keep_half
-            and next(base.parameters()).element_size() < 4
-            and not config.is_prompt_learning
-        ):
+        if keep_half and next(base.parameters()).element_size() < 4:
             return model.get_base_model()
         return model.merge_and_unload()
 

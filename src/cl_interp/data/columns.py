@@ -60,6 +60,10 @@ def _text_column(source: Source, named: str | None, taken: str | None) -> str:
     ]
     if named is not None and source.column(named) not in strings:
         raise InputError(f"The column {named!r} holds {source.features[named]}, not text.")
+    if len(source.features) == 1 and any({";", "\t"} & set(name) for name in strings):
+        raise InputError(
+            f"{source.name} has the one column {strings[0]!r}. Save it with commas between columns."
+        )
     usual = [x for word in FIELD_NAMES["text"] for x in strings if x.lower() == word]
     found = [named] if named else usual[:1] or [x for x in strings if x != taken]
     if len(found) != 1:

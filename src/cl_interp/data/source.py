@@ -112,7 +112,7 @@ def _local(path: Path, config: str | None, domains: bool) -> dict[str, Any]:
     if (path / "state.json").is_file():
         return {"train": datasets.load_from_disk(str(path))}
     files = files_in(path) if path.is_dir() else [str(path)]
-    if not files:
+    if not any(Path(file).stat().st_size for file in files):
         raise InputError(f"The `source` {path} is empty.")
     if path.is_dir() and (splits := image_folders(path, files, domains)):
         return splits

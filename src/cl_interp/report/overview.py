@@ -138,6 +138,8 @@ def mean_estimate(accounts: pd.DataFrame, name: str) -> Estimate:
             for end in ("low", "high")
         ),
     )
+    if name == "lost" and len(accounts) > 1:  # A few lost examples give lopsided intervals.
+        below = max(below, (below + above) / 2)
     if name == "degradation":  # Too few training images inflate every task's alike.
         below = mean - accounts.degradation_low.mean()
     return Estimate(float(mean), float(mean - below), float(mean + above))

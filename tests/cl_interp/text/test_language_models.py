@@ -1,11 +1,15 @@
 """Language models: the loss against transformers' own, and planted losses found in nats."""
 
 import copy
+import gc
 import json
+import weakref
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -16,6 +20,7 @@ from cl_interp import InputError
 from cl_interp.cli import app
 from cl_interp.data.text import padded
 from cl_interp.features.account import CAUSES, Estimate, Scores, decompose, estimates
+from cl_interp.loading.loaded_study import LoadedStudy
 from cl_interp.models.language_model import LanguageModel
 from cl_interp.models.products import FastProducts
 from cl_interp.report.overview import overview
@@ -201,6 +206,8 @@ def test_a_study_file_of_text_tasks_with_a_sae(files, tmp_path):
     from sae_lens import StandardSAE, StandardSAEConfig
 
     sae = StandardSAE(StandardSAEConfig(d_in=32, d_sae=12))
+    sae.cfg.metadata.hook_name = "blocks.1.hook_resid_pre"
+    sae.cfg.metadata.model_from_pretrained_kwargs = {"center_writing_weights": True}
     sae.save_model(tmp_path / "sae")
     others = documents(40, 6, {"was born in": words.TOWNS})
     (tmp_path / "other.txt").write_text("\n".join(others))
@@ -222,7 +229,16 @@ def test_a_study_file_of_text_tasks_with_a_sae(files, tmp_path):
     h = fluent()(ids, output_hidden_states=True).hidden_states[1][0, 1:-1]
     scale = result.dictionary(0, "blocks.1.hook_resid_pre").scale
     found = result.latents(0, "blocks.1.hook_resid_pre")[: len(h)]
-    torch.testing.assert_close(found, sae.encode(h) * scale, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        found, sae.encode(h - h.mean(1, keepdim=True)) * scale, atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize(("content", "said"), [("text;n\nann;1\n", "commas"), ("", "is empty")])
+def test_a_table_that_cannot_be_meant_is_refused(files, tmp_path, content, said):
+    (tmp_path / "rows.csv").write_text(content)
+    with pytest.raises(InputError, match=said):
+        cl_interp.diff(files / "before", files / "after", tmp_path / "rows.csv", tmp_path / "out")
 
 
 def test_mistakes_are_named(files, tmp_path):
@@ -231,6 +247,10 @@ def test_mistakes_are_named(files, tmp_path):
             cl_interp.diff(files / "before", after, files / "data", tmp_path / "out", **keys)
 
     refused("different tokenizers", saved(fluent(), tmp_path / "other", words.WORDS[::-1]))
+    virtual = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    base = transformers.AutoModelForCausalLM.from_pretrained(files / "before")
+    peft.get_peft_model(base, virtual).save_pretrained(tmp_path / "virtual")
+    refused("virtual tokens", tmp_path / "virtual")
     refused("does not exist", tmp_path / "absent")
     refused("no column 'txt'", text="txt")
     refused("at most 32 tokens", window=64)
@@ -241,6 +261,25 @@ def test_mistakes_are_named(files, tmp_path):
     with pytest.raises(InputError, match="depends on the tokens after it"):
         masked = words.untrained("bert", initializer_range=0.2)
         LanguageModel(masked, padded([[3, 4, 5, 6]]))
+
+
+def test_checkpoints_that_do_not_fit_are_loaded_singly_and_not_for_each_chunk(
+    tmp_path, monkeypatch
+):
+    alive, loads, load = weakref.WeakSet(), [], LoadedStudy._load
+
+    def counted(self, id, inputs):
+        gc.collect()
+        loads.append(len(alive))
+        predictor = load(self, id, inputs)
+        alive.add(predictor)
+        return predictor
+
+    monkeypatch.setattr(LoadedStudy, "_load", counted)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0))
+    monkeypatch.setattr("cl_interp.recording.shard_writer._CHUNK_ROWS", 128)
+    context = cl_interp.record(study(fluent(), without_years()), tmp_path)
+    assert len(context.stored(0, "train")) > 12 >= len(loads) and max(loads) == 0
 
 
 def test_what_is_held_in_memory_does_not_grow_with_the_text():
