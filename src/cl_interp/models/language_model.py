@@ -100,7 +100,7 @@ class LanguageModel(Model):
         """Only the pass's own rows get logits."""
         own = hooks.get(FEATURES, lambda h: h)
         hooks = {**hooks, FEATURES: lambda h: own(h)[one.places][None]}
-        inputs = {"input_ids": one.ids, "attention_mask": torch.ones_like(one.ids)}
+        inputs: Any = {"input_ids": one.ids, "attention_mask": torch.ones_like(one.ids)}
         with FastProducts():
             return self.sites.run(hooks, **inputs, use_cache=False).logits[0].float()
 

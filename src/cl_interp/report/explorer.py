@@ -1,6 +1,6 @@
 """The report: one file with an overview, and a view for each task, class, feature and image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cl_interp.catalogue.stage import Catalogue
 from cl_interp.report import names
@@ -15,7 +15,7 @@ from cl_interp.result_files.saved import SavedResult
 class View:
     """One view of the report on its own. It displays in a notebook."""
 
-    html: str
+    html: str = field(repr=False)
     """A whole page, which needs no network."""
 
     def _repr_html_(self) -> str:
