@@ -64,10 +64,11 @@ def compare(runs: Sequence[str | Path], out: str | Path | None = None) -> Compar
     each = pd.DataFrame(_row(summary, site, quantities) for summary in summaries).set_axis(
         pd.Index(names, name="run")
     )
-    comparison = _comparison(each, site, causes, units, _mismatches(names, summaries))
+    cautions = _mismatches(names, summaries)
+    comparison = _comparison(each, site, causes, units, cautions)
     if out is not None:
         saved = {"runs": each.reset_index().to_dict("records")}
-        saved |= {"metric": units.model_dump(), "cautions": _mismatches(names, summaries)}
+        saved |= {"metric": units.model_dump(), "cautions": cautions}
         _write(comparison, site, saved, Folder(out))
     return comparison
 

@@ -57,7 +57,8 @@ def attribute(pair: Pair, dictionary: Dictionary) -> Attribution:
         z_sum += z.sum(0)
         z_squares += z.square().sum(0)
         h_sum += torch.stack([h[s].sum(0) for s in pair.ends])
-        for s, g in gradients(pair, pair.readouts_on("train", rows), h, targets[rows]).items():
+        for_rows = pair.readouts_on("train", rows)
+        for s, g in gradients(pair, for_rows, h, targets[rows], pair.choices(pair.before)).items():
             g_sum[:, s - pair.before] += g.sum(1)
             zg_sum[:, s - pair.before] += z.flatten(0, 1).T @ g.flatten(1, 2)
 
@@ -72,16 +73,21 @@ def attribute(pair: Pair, dictionary: Dictionary) -> Attribution:
 
 
 def gradients(
-    pair: Pair, readouts: Mapping[int, Readout], h: Mapping[int, Tensor], targets: Tensor
-) -> dict[int, Float[Tensor, "2 image position width"]]:
+    pair: Pair,
+    readouts: Mapping[int, Readout],
+    h: Mapping[int, Tensor],
+    targets: Tensor,
+    *further: Tensor,
+) -> dict[int, Float[Tensor, "competitors image position width"]]:
     """The gradient of the margin at each checkpoint that has one of the `readouts`: against all
-    its competitors, and against those of `before`."""
+    its competitors, and then against each `further` set of them."""
     if pair.text and readouts:
         shared = likelihood_gradients(readouts, h, targets)
-        return {s: g.expand(2, *g.shape) for s, g in shared.items()}
-    old = pair.choices(pair.before)
+        return {s: g.expand(1 + len(further), *g.shape) for s, g in shared.items()}
     return {
-        s: torch.stack(margin_gradients(pair.metric, readout, h[s], targets, pair.choices(s), old))
+        s: torch.stack(
+            margin_gradients(pair.metric, readout, h[s], targets, pair.choices(s), *further)
+        )
         for s, readout in readouts.items()
     }
 

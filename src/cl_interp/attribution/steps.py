@@ -1,6 +1,5 @@
 """The account and the features at each checkpoint within the tasks, in the order of training."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -55,12 +54,7 @@ def _between(pair: Pair) -> list[int]:
 
 def _account(pair: Pair) -> Shard:
     pair = replace(pair)  # A fresh one, whose readouts do not keep models in memory afterwards.
-    if not pair.readouts:
-        return Shard()
-    row = {}
-    for name, estimate in account_of(pair)[0].estimates().items():
-        row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate or [math.nan] * 3
-    return Shard(meta=row)
+    return Shard(meta=account_of(pair)[0].columns()) if pair.readouts else Shard()
 
 
 def feature_steps(sites: Sequence[Site], dictionaries: Mapping[str, str]) -> pd.DataFrame:
@@ -92,7 +86,7 @@ def _strengths(site: Site, key: str) -> Shard:
         stored = site.stored(checkpoint, "train", images)
         rows = (
             stored.values
-            - dictionary.offsets[max(site.store.layout.task_of(checkpoint), 0)][stored.positions]
+            - dictionary.offsets[site.store.layout.task_of(checkpoint)][stored.positions]
         ).flatten(0, 1)
         blocks = torch.arange(len(rows), device=rows.device).split(4096)
         directions, _ = crosscoders.least_squares(

@@ -88,6 +88,13 @@ class Architecture:
             definition = [file_key(hugging_face.config_file(self.name, self.revision))]
         return key_of(self.kind, definition, self.args, self.reads, self._versions)
 
+    def declared_kind(self, checkpoint: Path) -> str | None:
+        """What one example is, as far as an adapter in `checkpoint`, or else the network, says."""
+        if self.kind != "hf":
+            return IMAGE if self.kind == "timm" else None
+        own = hugging_face.is_adapter(checkpoint) and hugging_face.declared_kind(str(checkpoint))
+        return own or hugging_face.declared_kind(self.name)
+
     def weights_key(self) -> str | None:
         """A key of the published weights, unless a factory fetches them."""
         if self.kind == "hf" and Path(self.name).is_dir():

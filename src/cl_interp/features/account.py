@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import cache
 from itertools import product
-from math import factorial, hypot
+from math import factorial, hypot, nan
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,13 @@ class Account:
     def estimates(self) -> dict[str, Estimate | None]:
         """Every field, by name."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def columns(self) -> dict[str, float]:
+        """Every field with its `_low` and `_high`, as the tables have them; NaN for None."""
+        row: dict[str, float] = {}
+        for name, estimate in self.estimates().items():
+            row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate or (nan, nan, nan)
+        return row
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def _architectures(models: Sequence[str]) -> list[Architecture]:
             )
         else:
             found.append(found[0])
-    declared = [_declared(model, x) for model, x in zip(models, found, strict=True)]
+    declared = [x.declared_kind(Path(model)) for model, x in zip(models, found, strict=True)]
     kinds = list(dict.fromkeys(filter(None, declared)))
     if not kinds:
         raise InputError(
@@ -130,13 +130,6 @@ def _architectures(models: Sequence[str]) -> list[Architecture]:
             f"The first model is {_KINDS[kinds[0]]}, and the second {_KINDS[kinds[1]]}."
         )
     return [replace(architecture, reads=kinds[0]) for architecture in found]
-
-
-def _declared(model: str, architecture: Architecture) -> str | None:
-    if architecture.kind == "timm":
-        return IMAGE
-    own = hugging_face.is_adapter(Path(model)) and hugging_face.declared_kind(model)
-    return own or hugging_face.declared_kind(architecture.name)
 
 
 def _checkpoint(model: str, architecture: Architecture, task: int, name: str) -> Checkpoint:

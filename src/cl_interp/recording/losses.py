@@ -25,10 +25,10 @@ def record_losses(
             return {}
         corpora[task] = examples.corpus
         entries[entry(task, "test", TOKENS)] = [
-            _keep(_text(chunk), shards) for chunk in examples.corpus.chunks()
+            shards.keep(_text(chunk)) for chunk in examples.corpus.chunks()
         ]
     entries[entry(0, "test", VOCABULARY)] = [
-        _keep(Shard(meta={"tokens": corpora[0].vocabulary}), shards)
+        shards.keep(Shard(meta={"tokens": corpora[0].vocabulary}))
     ]
     for id, info in checkpoints.items():
         for task, corpus in corpora.items():
@@ -41,11 +41,6 @@ def record_losses(
                 _score(loaded, id, corpus, keys, shards, team)
     team.wait()
     return entries
-
-
-def _keep(shard: Shard, shards: Shards) -> str:
-    shards.cached(key := key_of(shard), lambda: shard)
-    return key
 
 
 def _text(chunk: Tokens) -> Shard:

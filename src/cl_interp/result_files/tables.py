@@ -9,7 +9,6 @@ import pandas as pd
 from cl_interp.accounts.pair import PairId
 from cl_interp.accounts.stage import PairAccount
 from cl_interp.attribution.stage import Coverage, FeatureTables, PairFeatures
-from cl_interp.features.account import Estimate
 
 PAIR_COLUMNS = list(PairId._fields)
 _FEATURE_COLUMNS = [
@@ -18,7 +17,6 @@ _FEATURE_COLUMNS = [
 ]
 """The columns that `features` has even with no rows."""
 PROMPT_PARTS = ("choice", "overwriting", "head")
-_UNDEFINED = Estimate(math.nan, math.nan, math.nan)
 
 
 @dataclass(frozen=True)
@@ -76,8 +74,7 @@ def _account_row(found: PairAccount, coverage: Coverage) -> dict[str, float]:
         "task_accuracy_after": found.after.within,
         "spliced_after": coverage.spliced_after,
     }
-    for name, estimate in found.account.estimates().items():
-        row[name], row[f"{name}_low"], row[f"{name}_high"] = estimate or _UNDEFINED
+    row |= found.account.columns()
     if found.prompts:
         row["prompts_switched"] = found.prompts.switched
         for name in PROMPT_PARTS:

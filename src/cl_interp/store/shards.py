@@ -63,6 +63,12 @@ class Shards:
             partial.write_bytes(safetensors.torch.save(tensors, header))
         self._intact.add(key)
 
+    def keep(self, shard: Shard) -> str:
+        """Add a shard under the key of its own content, and return that."""
+        if (key := key_of(shard)) not in self:
+            self.write(key, shard)
+        return key
+
     def cached(self, key: str, make: Callable[[], Shard]) -> Shard:
         """The shard with this key, made first if it is absent."""
         if key not in self:

@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cl_interp.checkpoints import hugging_face
 from cl_interp.checkpoints.architecture import Architecture
 from cl_interp.checkpoints.checkpoint import Checkpoint
 from cl_interp.checkpoints.saved import PretrainedCheckpoint, SavedCheckpoint
@@ -98,10 +97,7 @@ def _reads(table: Any, architecture: Architecture, first: Path) -> str:
     """What one example is, to these networks."""
     if isinstance(table, CorpusFile):
         return TOKEN
-    declared = None
-    if architecture.kind == "hf":
-        own = hugging_face.is_adapter(first) and hugging_face.declared_kind(str(first))
-        declared = own or hugging_face.declared_kind(architecture.name)
+    declared = architecture.declared_kind(first)
     if declared == TOKEN and table.tasks is None:
         raise InputError("A language model's tasks are `[[corpus]]` tables, in place of [data].")
     return TEXT if table.data.text or declared in (TEXT, TOKEN) else IMAGE

@@ -161,9 +161,7 @@ def _store_head(head: Head | None, shards: Shards) -> str | None:
     """The key of the shard that holds a head, if there is one."""
     if head is None:
         return None
-    shard = Shard({"weight": head.weight, "bias": head.bias}, {"cosine": head.cosine})
-    shards.cached(key := key_of(shard), lambda: shard)
-    return key
+    return shards.keep(Shard({"weight": head.weight, "bias": head.bias}, {"cosine": head.cosine}))
 
 
 @torch.no_grad()
