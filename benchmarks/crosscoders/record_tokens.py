@@ -1,40 +1,55 @@
-"""Record ViT-B/16 token activations before and after its fine-tuning on ImageNet-1k."""
-
-import argparse
+"""Record two related networks' token activations, for `compare.py error`."""
 
 import torch
+import typer
 from datasets import load_dataset
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoImageProcessor, ViTModel
+from transformers import AutoImageProcessor, AutoTokenizer, GPT2Model, ViTModel
 
-CHECKPOINTS = ("google/vit-base-patch16-224-in21k", "google/vit-base-patch16-224")
+VITS = ("google/vit-base-patch16-224-in21k", "google/vit-base-patch16-224")
+GPTS = {"openai-community/gpt2": 6, "distilbert/distilgpt2": 3}
+"""Each with half of its number of blocks."""
+PER_INPUT = 100
+
+app = typer.Typer(help=__doc__)
 
 
+@app.command()
 @torch.inference_mode()
-def tokens(name: str, images: list, blocks: int, per_image: int) -> Tensor:
-    """(images × per_image, width): the residual stream after so many blocks, at random tokens."""
-    model = ViTModel.from_pretrained(name, num_hidden_layers=blocks, add_pooling_layer=False)
-    model.layernorm = torch.nn.Identity()
-    model.bfloat16()
-    pixels = AutoImageProcessor.from_pretrained(name)(images, return_tensors="pt").pixel_values
-    stream = torch.cat([model(batch.bfloat16()).last_hidden_state for batch in pixels.split(8)])
-    order = torch.rand(stream.shape[:2], generator=torch.Generator().manual_seed(0)).argsort(1)
-    return stream.take_along_dim(order[:, :per_image, None], 1).flatten(0, 1)
+def images(out: str, data: str = "uoft-cs/cifar10", count: int = 600, blocks: int = 6) -> None:
+    """ViT-B/16 before and after its fine-tuning on ImageNet-1k, at random tokens of each image."""
+    pictures = load_dataset(data, split="train")[:count]["img"]
+
+    def tokens(name: str) -> Tensor:
+        model = ViTModel.from_pretrained(name, num_hidden_layers=blocks, add_pooling_layer=False)
+        model.layernorm = torch.nn.Identity()
+        model.bfloat16()
+        processor = AutoImageProcessor.from_pretrained(name)
+        pixels = processor(pictures, return_tensors="pt").pixel_values.bfloat16()
+        stream = torch.cat([model(batch).last_hidden_state for batch in pixels.split(8)])
+        order = torch.rand(stream.shape[:2], generator=torch.Generator().manual_seed(0)).argsort(1)
+        return stream.take_along_dim(order[:, :PER_INPUT, None], 1).flatten(0, 1)
+
+    save_file({"tokens": torch.stack([tokens(name) for name in VITS], 1)}, out)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", help="the safetensors file to write")
-    parser.add_argument("--data", default="uoft-cs/cifar10")
-    parser.add_argument("--images", type=int, default=600)
-    parser.add_argument("--blocks", type=int, default=6)
-    parser.add_argument("--per-image", type=int, default=100)
-    args = parser.parse_args()
-    images = load_dataset(args.data, split="train")[: args.images]["img"]
-    recorded = [tokens(name, images, args.blocks, args.per_image) for name in CHECKPOINTS]
-    save_file({"tokens": torch.stack(recorded, 1)}, args.out)
+@app.command()
+@torch.inference_mode()
+def text(out: str, data: str, count: int = 600) -> None:
+    """GPT-2 and its distilled copy, halfway up, at every token of a window but the first."""
+    corpus = "\n".join(load_dataset(data, split="train")["text"])
+    ids = AutoTokenizer.from_pretrained(next(iter(GPTS)))(corpus, return_tensors="pt").input_ids
+    windows = ids[0, : count * (PER_INPUT + 1)].view(count, -1)
+
+    def tokens(name: str, blocks: int) -> Tensor:
+        model = GPT2Model.from_pretrained(name, n_layer=blocks).bfloat16()
+        model.ln_f = torch.nn.Identity()
+        stream = torch.cat([model(batch).last_hidden_state for batch in windows.split(16)])
+        return stream[:, 1:].flatten(0, 1)
+
+    save_file({"tokens": torch.stack([tokens(*model) for model in GPTS.items()], 1)}, out)
 
 
 if __name__ == "__main__":
-    main()
+    app()

@@ -23,7 +23,7 @@ from sparsify.sign_sgd import SignSGD
 
 from crosscoders import Config
 from crosscoders.fit import Fit
-from crosscoders.schedule import WARM_UP, Schedule
+from crosscoders.schedule import WARM_UP, RateSchedule
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Sparsify(Peer):
         self.sae = SparseCoder(self.x.shape[1], config, x.device)
         self.sae.b_dec.data = self.x[: size.batch].mean(0)
         self.autocast = partial(torch.autocast, "cpu", enabled=bf16)  # On a GPU it is always on.
-        self.rate, self.schedule, self.signum = rate, Schedule(steps, open=False), signum
+        self.rate, self.schedule, self.signum = rate, RateSchedule(steps, open=False), signum
         if signum:
             self.optimizer = ScheduleFreeWrapper(
                 SignSGD(self.sae.parameters(), rate), momentum=0.95
@@ -125,7 +125,7 @@ class Sparsify(Peer):
 
     def step(self, batch: Tensor) -> None:
         if not self.signum:
-            self.optimizer.param_groups[0]["lr"] = self.rate * self.schedule.pace
+            self.optimizer.param_groups[0]["lr"] = self.rate * self.schedule.lr_scale
             self.schedule.step += 1
         self.sae.set_decoder_norm_to_unit_norm()
         with self.autocast():

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from itertools import islice
@@ -15,8 +15,8 @@ from torch import Tensor, distributed
 
 from crosscoders import files
 from crosscoders.activations import BLOCK_ELEMENTS, check_shape, is_finite
-from crosscoders.batches import open_rows
-from crosscoders.config import Config, recipe_for, sizes
+from crosscoders.batches import StreamedRows, open_rows
+from crosscoders.config import BATCH_TOP_K, Config, recipe_for, sizes
 from crosscoders.errors import ConfigError, DivergedError, FormatError
 from crosscoders.initial import initial_state
 from crosscoders.model import Crosscoder
@@ -25,9 +25,11 @@ from crosscoders.schedule import RateSchedule
 from crosscoders.state import State
 from crosscoders.steps import make_step
 from crosscoders.steps.graph import Graphed
+from crosscoders.steps.update import Step
 
 DIVERGED = 1.5
 """A fit has diverged if it ends with this many times the error of predicting the mean."""
+TIE_EVERY = 5
 
 
 class Fit:
@@ -87,7 +89,13 @@ class Fit:
         else:
             self.state, init = State.from_crosscoder(start.to(self.device), self.scaling), "start"
         long = long_share(sample)
-        self.recipe = recipe_for(config, latents, k, self.batch_size, init, long)
+        rows = math.inf if isinstance(self.rows, StreamedRows) else len(self.rows.training)
+        scarcity = sample.shape[1] * latents / (rows * k)
+        self.recipe = recipe_for(config, latents, k, self.batch_size, init, long, scarcity)
+        if config.kind == "jumprelu":
+            cut = max(self._threshold(sample[:512]), 1e-3)
+            self.state.threshold.masked_fill_(self.state.threshold == 0, cut)
+            self.state.steered_l1.copy_(self.state.threshold.median())
         self.schedule = RateSchedule(
             end=int(config.steps or config.max_steps),
             open=config.steps is None,
@@ -102,9 +110,8 @@ class Fit:
     def advance(self, steps: int | None = None) -> None:
         """Take so many steps (default: up to the next check), without waiting for the device."""
         with self._on_stream():
-            for batch in islice(self.batches, steps or self.schedule.steps_to_check):
-                self._take(batch, self.schedule.lr_scale)
-                self.schedule.step += 1
+            batches = islice(self.batches, steps or self.schedule.steps_to_check)
+            _take_steps(self.step, self._take, batches, self.schedule)
 
     def check(self, wanted: bool = False) -> dict[str, float]:
         """The metrics, if they are `wanted` or the schedule needs them."""
@@ -119,9 +126,9 @@ class Fit:
         """The dictionary as it is now, on the device that the activations came on."""
         with self._on_stream():
             self._check_weights()
-            coder = self.state.to_crosscoder(self.scaling, self.recipe.kind, self.recipe.k)
-            if coder.kind == "batchtopk":
-                coder = replace(coder, threshold=self._threshold())
+            coder = self.state.to_crosscoder(self.scaling, self.recipe)
+            if coder.kind in BATCH_TOP_K:
+                coder = replace(coder, threshold=self._threshold(self.sample))
             return coder.to(self.rows.x.device)
 
     def result(self) -> Crosscoder:
@@ -171,10 +178,10 @@ class Fit:
             raise self._diverged(f"the unexplained variance is {metrics['fvu']:.3g}")
         return metrics
 
-    def _threshold(self) -> float:
-        """The cut above which the sample has `k` latents a row, on average."""
-        wanted, best = self.recipe.k * len(self.sample), self.sample.new_zeros(1)
-        for x in self.sample.split(max(1, BLOCK_ELEMENTS // len(self.state.bias))):
+    def _threshold(self, sample: Tensor) -> float:
+        """The cut above which these rows have `k` latents each, on average."""
+        wanted, best = self.recipe.k * len(sample), sample.new_zeros(1)
+        for x in sample.split(max(1, BLOCK_ELEMENTS // len(self.state.bias))):
             pre = torch.addmm(self.state.bias, x, self.state.encoder.T)
             best = torch.cat([best, pre[pre > best.min()]])
             best = best.topk(min(wanted + 1, len(best)), sorted=False).values
@@ -192,6 +199,32 @@ class Fit:
 
     def _on_stream(self) -> AbstractContextManager[Any]:
         return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+
+
+def finish_together(fits: Sequence[Fit]) -> None:
+    """Train fits on a CPU as one problem, to the weights that each would reach alone. They must
+    be alike in shape, recipe and number of steps."""
+    first, precision = fits[0], str(fits[0].step.dtype).removeprefix("torch.")
+    step = make_step(State.joined([fit.state for fit in fits]), first.recipe, precision, False)
+    batches = (
+        torch.cat([fit.scaling.apply(next(fit.batches)) for fit in fits])
+        for _ in range(first.schedule.step, first.schedule.end)
+    )
+    _take_steps(step, step, batches, first.schedule)
+    for fit, state in zip(fits, step.state.split(), strict=True):
+        fit.state, fit.schedule = state, first.schedule
+        fit.step = make_step(state, first.recipe, precision, False)
+
+
+def _take_steps(
+    step: Step, take: Callable[..., None], batches: Iterator[Tensor], schedule: RateSchedule
+) -> None:
+    """`take` runs `step` on a batch, perhaps as a CUDA graph."""
+    for batch in batches:
+        take(batch, lr_scale := schedule.lr_scale)
+        schedule.step += 1
+        if step.recipe.tying and schedule.step % TIE_EVERY == 0:
+            step.tie(TIE_EVERY * step.recipe.tying * step.recipe.learning_rate * lr_scale)
 
 
 def training_device(config: Config, data_parallel: bool = False) -> torch.device:
@@ -224,7 +257,7 @@ def _sized_like(start: Crosscoder, config: Config) -> Config:
 def _identity(config: Config, x: Tensor, start: Crosscoder | None) -> str:
     """A hash of all that decides a fit's result, apart from the hardware."""
     digest = xxhash.xxh3_128(repr((replace(config, device=None), x.shape)).encode())
-    for tensor in (x, *(start.weights.values() if start else ())):
+    for tensor in (x, *(start.parts()[0].values() if start else ())):
         for block in tensor.split(1024):
             digest.update(block.cpu().contiguous().view(torch.uint8).numpy())
     return digest.hexdigest()

@@ -17,8 +17,7 @@ from crosscoders.schedule import RateSchedule
 from crosscoders.state import State
 from crosscoders.steps import make_step
 
-PROMISING = 0.35
-"""Axes are tried against a short fit from rows if a row's `k` best leave under this share of it."""
+TRIAL_STEPS = 20
 
 
 def initial_state(
@@ -34,14 +33,9 @@ def initial_state(
     directions = _mixed_rows(x, latents, random)
     count = min(3 * k, latents // 2, *x.shape)
     if count and (init == "axes" or (init is None and kind != "relu" and 8 <= k <= count)):
-        axes = principal_axes(x[:2048], count)
-        rows = x[:1024]
-        total = rows.square().sum()
-        error = total - (rows @ axes.T).square().topk(min(k, len(axes))).values.sum()
-        if init == "axes" or error < PROMISING * total:
-            state = _from_axes(x[:2048], directions, axes)
-            if init == "axes" or _beats_rows(x, state, error, directions, k):
-                return state, "axes"
+        state = _from_axes(x[:2048], directions, principal_axes(x[:2048], count))
+        if init == "axes" or _beats_rows(x, state, directions, k):
+            return state, "axes"
     return _from_rows(x, directions, k, kind), "rows"
 
 
@@ -54,18 +48,20 @@ def principal_axes(x: Float[Tensor, "row unit"], count: int) -> Float[Tensor, "a
     return (rotation @ basis.T)[singular > 1e-3 * singular[0]]
 
 
-def _beats_rows(x: Tensor, state: State, plain_error: Tensor, directions: Tensor, k: int) -> bool:
-    """Whether the axes, plain or as in `state`, do clearly better than a short fit from rows."""
-    from_rows = _from_rows(x, directions[: max(1024, k)].clone(), k, "topk")
-    error = torch.minimum(plain_error, _trial_error(x, state, k, steps=0))
-    return bool(error < 0.9 * _trial_error(x, from_rows, k, steps=40))
+def _beats_rows(x: Tensor, from_axes: State, directions: Tensor, k: int) -> bool:
+    """Whether a short fit from the axes does clearly better than one from rows."""
+    some = slice(max(1024, 8 * k))
+    encoder, bias, decoder = from_axes.encoder[some], from_axes.bias[some], from_axes.decoder[some]
+    trial = State.fresh(encoder.clone(), bias.clone(), decoder.clone(), from_axes.offset.clone())
+    from_rows = _from_rows(x, directions[some].clone(), k, "topk")
+    return bool(_trial_error(x, trial, k) < 0.85 * _trial_error(x, from_rows, k))
 
 
-def _trial_error(x: Tensor, state: State, k: int, steps: int) -> Float[Tensor, ""]:
+def _trial_error(x: Tensor, state: State, k: int) -> Float[Tensor, ""]:
     """The squared error on the first rows of `x` after a short topk fit, which changes `state`."""
     recipe = Recipe("topk", k, learning_rate=0.15, l1=0.0, revive=False, window=5.0)
-    step, schedule = make_step(state, recipe, None, False), RateSchedule(steps, open=False)
-    for batch in islice(cycle(x.split(256)), steps):
+    step, schedule = make_step(state, recipe, None, False), RateSchedule(TRIAL_STEPS, open=False)
+    for batch in islice(cycle(x.split(256)), TRIAL_STEPS):
         step(batch, schedule.lr_scale)
         schedule.step += 1
     return step.gradients(x[:1024], 0.0).residual.float().square().sum()

@@ -1,6 +1,7 @@
 """The trained dictionary, in the activations' own units."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from crosscoders import files
 from crosscoders.activations import checked, is_finite
-from crosscoders.config import check_k, check_kind
+from crosscoders.config import BATCH_TOP_K, check_k, check_kind, check_prefixes
 from crosscoders.errors import ConfigError, DataError, FormatError
+from crosscoders.products import linear
 
 WEIGHTS = ("encoder", "bias", "directions", "offset")
 
@@ -38,11 +40,15 @@ class Crosscoder:
     """(checkpoints, width)"""
 
     kind: str = "relu"
-    """"relu" keeps positive values, "topk" a row's `k` largest of those, and "batchtopk" those
-    above `threshold`."""
+    """"relu" keeps positive values, "topk" a row's `k` largest of those, and the other kinds
+    those above `threshold`."""
 
     k: int | None = None
-    threshold: float = 0.0
+    threshold: float | Tensor = 0.0
+    """For jumprelu, one for each latent."""
+
+    prefixes: tuple[int, ...] = ()
+    """For matryoshka: so many of the first latents are a dictionary by themselves."""
 
     def __post_init__(self) -> None:
         shape = self.directions.shape
@@ -62,10 +68,18 @@ class Crosscoder:
         check_kind(self.kind)
         if self.kind == "topk" or self.k is not None:
             check_k(self.k, shape[0])
-        if not 0 <= self.threshold < math.inf or (self.threshold and self.kind != "batchtopk"):
+        self._check_threshold()
+        if self.prefixes:
+            check_prefixes(self.prefixes, self.kind, shape[0])
+
+    def _check_threshold(self) -> None:
+        values = torch.as_tensor(self.threshold)
+        shape = self.bias.shape if self.kind == "jumprelu" else ()
+        allowed = self.kind in ("jumprelu", *BATCH_TOP_K) or not values.any()
+        if not (allowed and values.shape == shape and ((values >= 0) & (values < math.inf)).all()):
             raise ConfigError(
-                f"`threshold` is for batchtopk, and is 0 or more; got {self.threshold} "
-                f"for {self.kind}."
+                "`threshold` is for batchtopk and matryoshka, as one number, or for jumprelu, as "
+                f"one for each latent, and is 0 or more; got {self.threshold} for {self.kind}."
             )
 
     @classmethod
@@ -77,14 +91,17 @@ class Crosscoder:
         offset: Tensor,
         kind: str = "relu",
         k: int | None = None,
-        threshold: float = 0.0,
+        threshold: float | Tensor = 0.0,
+        prefixes: Sequence[int] = (),
     ) -> "Crosscoder":
         """A crosscoder with float32 copies of these weights, on the device of `directions`."""
-        encoder, bias, directions, offset = (
-            weight.detach().to(directions.device, torch.float32, copy=True).contiguous()
-            for weight in (encoder, bias, directions, offset)
-        )
-        return cls(encoder, bias, directions, offset, kind, k, float(threshold))
+
+        def copied(weight: Tensor) -> Tensor:
+            return weight.detach().to(directions.device, torch.float32, copy=True).contiguous()
+
+        threshold = copied(torch.as_tensor(threshold)) if kind == "jumprelu" else float(threshold)
+        weights = copied(encoder), copied(bias), copied(directions), copied(offset)
+        return cls(*weights, kind, k, threshold, tuple(prefixes))
 
     def __repr__(self) -> str:
         latents, checkpoints, width = self.directions.shape
@@ -95,15 +112,26 @@ class Crosscoder:
         """The four tensors, by name."""
         return {name: getattr(self, name) for name in WEIGHTS}
 
+    def parts(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The arguments of `from_tensors`: those that are tensors, and those that JSON can hold."""
+        settings: dict[str, Any] = {"kind": self.kind, "k": self.k and int(self.k)}
+        if self.prefixes:
+            settings["prefixes"] = [int(size) for size in self.prefixes]
+        if isinstance(self.threshold, Tensor):
+            return self.weights | {"threshold": self.threshold}, settings
+        return self.weights, settings | {"threshold": self.threshold}
+
     def to(self, device: str | torch.device) -> "Crosscoder":
         """This crosscoder on another device."""
-        moved: dict[str, Any] = {name: w.to(device) for name, w in self.weights.items()}
+        moved: dict[str, Any] = {name: w.to(device) for name, w in self.parts()[0].items()}
         return replace(self, **moved)
 
     def encode(self, x: Tensor) -> Tensor:
         """(samples, checkpoints, width) → (samples, latents), on the device of `x`."""
         checked(x, self.offset.shape)
-        pre = torch.addmm(self.bias, x.flatten(1).to(self.encoder), self.encoder.flatten(1).T)
+        pre = linear(x.flatten(1).to(self.encoder), self.encoder.flatten(1), self.bias)
+        if isinstance(self.threshold, Tensor):
+            return pre.where(pre > self.threshold, 0).to(x.device)
         if self.kind == "topk" and self.k:
             values, indices = pre.topk(self.k, sorted=False)
             pre = torch.zeros_like(pre).scatter_(1, indices, values)
@@ -120,8 +148,7 @@ class Crosscoder:
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Write this crosscoder into `folder`, replacing one that was saved there before."""
-        settings = {"kind": self.kind, "k": self.k and int(self.k), "threshold": self.threshold}
-        files.write(Path(folder) / files.CROSSCODER, self.weights, settings)
+        files.write(Path(folder) / files.CROSSCODER, *self.parts())
 
     @classmethod
     def from_pretrained(cls, source: str | PathLike[str], **hub_options: Any) -> "Crosscoder":
@@ -132,8 +159,13 @@ class Crosscoder:
         path = files.locate(source, **hub_options)
         weights, settings = files.read(path)
         try:
-            kind, k, threshold = settings["kind"], settings["k"], float(settings["threshold"])
-            return cls.from_tensors(**weights, kind=kind, k=k, threshold=threshold)
+            threshold = weights["threshold"] if "threshold" in weights else float(settings["threshold"])
+            return cls.from_tensors(
+                *(weights[name] for name in WEIGHTS),
+                **{name: settings[name] for name in ("kind", "k")},
+                threshold=threshold,
+                prefixes=settings.get("prefixes", ()),
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise FormatError(f"{path} is not a valid crosscoder: {error}") from error
 

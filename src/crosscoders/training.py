@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from torch import distributed
 from tqdm import tqdm
 
 from crosscoders.activations import Activations
-from crosscoders.config import Config
+from crosscoders.config import STEERED, Config
 from crosscoders.errors import ConfigError
-from crosscoders.fit import Fit, training_device
+from crosscoders.fit import Fit, finish_together, training_device
 from crosscoders.model import Crosscoder
 
 AT_ONCE = 16
-"""How many fits share a GPU."""
+"""How many fits share a GPU, or a CPU's step."""
+SMALL = 2**19
+"""The most weights in the encoder of a fit that shares a CPU's step with others."""
 
 
 @dataclass(frozen=True)
@@ -116,15 +119,16 @@ def train_many(
     """Fit one crosscoder to each of `activations`, with the results that `train` would give.
 
     Their shapes and settings may differ. On a GPU, where one small fit leaves most of the chip
-    idle, they run side by side; on a CPU, one after another.
+    idle, they run side by side. On a CPU, small fits in a row that are alike and have a set number
+    of `steps` train as one batched problem.
     """
     configs = _one_each("config", config or Config(), len(activations))
     jobs = [*zip(activations, configs, _one_each("start", start, len(activations)), strict=True)]
-    at_once = AT_ONCE if all(training_device(c).type == "cuda" for c in configs) else 1
     coders = []
     with tqdm(desc="Training", unit="fit", total=len(jobs), disable=not progress) as bar:
-        for first in range(0, len(jobs), at_once):
-            fits = [Fit(*job) for job in jobs[first : first + at_once]]
+        for fits in _groups(Fit(*job) for job in jobs):
+            if len(fits) > 1 and fits[0].device.type == "cpu":
+                finish_together(fits)
             while running := [fit for fit in fits if not fit.done]:
                 for fit in running:
                     fit.advance()
@@ -133,6 +137,22 @@ def train_many(
             coders += [fit.result() for fit in fits]
             bar.update(len(fits))
     return coders
+
+
+def _groups(fits: Iterator[Fit]) -> Iterator[list[Fit]]:
+    """The fits in order, in groups that can train at once."""
+
+    def kinship(fit: Fit) -> object:
+        if fit.device.type == "cuda":
+            return "cuda"
+        shape, steered = fit.state.encoder.shape, fit.recipe.kind in STEERED
+        if fit.device.type != "cpu" or fit.schedule.open or steered or shape.numel() > SMALL:
+            return object()
+        return shape, fit.recipe, fit.batch_size, fit.schedule.end, fit.step.dtype
+
+    for _, alike in groupby(fits, kinship):
+        while group := list(islice(alike, AT_ONCE)):
+            yield group
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -35,7 +35,9 @@ def random_coder(kind="topk", latents=12, checkpoints=2, width=5, seed=0):
     random = torch.Generator().manual_seed(seed)
     shape = (latents, checkpoints, width)
     weights = [torch.randn(s, generator=random) for s in (shape, shape[:1], shape, shape[1:])]
-    return Crosscoder.from_tensors(*weights, kind, 3, 0.7 if kind == "batchtopk" else 0.0)
+    thresholds = {"batchtopk": 0.7, "matryoshka": 0.7, "jumprelu": 2 * weights[1].flip(0).abs()}
+    prefixes = (2, 6) if kind == "matryoshka" else ()
+    return Crosscoder.from_tensors(*weights, kind, 3, thresholds.get(kind, 0.0), prefixes)
 
 
 def noise(*shape, seed=0):
@@ -43,5 +45,5 @@ def noise(*shape, seed=0):
 
 
 def same_bits(a, b):
-    same = all(torch.equal(weight, b.weights[name]) for name, weight in a.weights.items())
-    return same and (a.kind, a.k, a.threshold) == (b.kind, b.k, b.threshold)
+    (tensors, settings), (others, other_settings) = a.parts(), b.parts()
+    return settings == other_settings and all(torch.equal(x, others[n]) for n, x in tensors.items())

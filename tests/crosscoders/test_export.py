@@ -15,7 +15,21 @@ def test_sae_lens_loads_the_export_and_gives_the_same_latents(kind, tmp_path):
     sae = sae_lens.SAE.load_from_disk(tmp_path)
     torch.testing.assert_close(sae.encode(x.flatten(1)), coder.encode(x))
     torch.testing.assert_close(sae(x.flatten(1)), coder.decode(coder.encode(x)).flatten(1))
-    torch.testing.assert_close(from_sae_lens(sae, checkpoints=2).encode(x), coder.encode(x))
+    back = from_sae_lens(sae, checkpoints=2)
+    torch.testing.assert_close(back.encode(x), coder.encode(x))
+    assert (back.kind, back.prefixes) == (coder.kind, coder.prefixes)
+
+
+def test_a_matryoshka_that_sae_lens_trains_is_imported_with_its_prefixes():
+    config = sae_lens.MatryoshkaBatchTopKTrainingSAEConfig(
+        d_in=6, d_sae=20, k=4, matryoshka_widths=[5, 20]
+    )
+    sae, x = sae_lens.MatryoshkaBatchTopKTrainingSAE(config), noise(30, 6)
+    latents = sae.encode(x)
+    sae.topk_threshold.fill_(0.999 * latents[latents > 0].min().item())
+    coder = from_sae_lens(sae)
+    assert (coder.kind, coder.prefixes) == ("matryoshka", (5,))
+    torch.testing.assert_close(coder.decode(coder.encode(x[:, None]))[:, 0], sae(x))
 
 
 def test_an_sae_that_centres_its_input_is_imported():

@@ -16,7 +16,8 @@ FILE = "crosscoder.safetensors"
 def test_encode_and_decode_follow_the_formula(kind):
     coder, x = random_coder(kind), noise(50, 2, 5, seed=1)
     pre = torch.einsum("lcw,ncw->nl", coder.encoder, x) + coder.bias
-    cut = {"relu": 0, "batchtopk": 0.7, "topk": pre.sort().values[:, -4:-3].relu()}[kind]
+    cuts = {"relu": 0, "topk": pre.sort().values[:, -4:-3].relu(), "jumprelu": coder.threshold}
+    cut = cuts.get(kind, 0.7)
     z = pre * (pre > cut)
     torch.testing.assert_close(coder.encode(x), z)
     expected = torch.einsum("nl,lcw->ncw", z, coder.directions) + coder.offset

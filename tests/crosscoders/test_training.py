@@ -18,9 +18,11 @@ from crosscoders import (
     evaluate,
     train,
     train_many,
+    training,
 )
 from crosscoders.config import KINDS
 from crosscoders.schedule import RateSchedule
+from crosscoders.steps.update import Step
 from tests.crosscoders.planted import noise, planted, recovery, same_bits
 
 X, TRUTH = planted()
@@ -41,7 +43,9 @@ def stop_at(step):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_finds_planted_features_with_k_latents_a_row(kind):
-    coder = train(X[:3000], replace(SMALL, kind=kind, steps=500))
+    # A prefix too small for the features would mix them.
+    prefixes = [len(TRUTH) + 8] if kind == "matryoshka" else None
+    coder = train(X[:3000], replace(SMALL, kind=kind, steps=500, prefixes=prefixes))
     result = evaluate(coder, X[3000:])
     assert recovery(coder, TRUTH)[0] >= 0.95
     assert (2 if kind == "topk" else 2.6) < result.l0 < 3.4 and (result.fvu < 0.15).all()
@@ -125,6 +129,47 @@ def test_a_seed_gives_the_same_bits_whatever_else_is_going_on():
         assert same_bits(first, train(X.clone().requires_grad_(), SMALL))
     assert not same_bits(first, train(X, replace(SMALL, seed=1)))
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("kind", ["topk", "batchtopk", "matryoshka"])
+def test_alike_fits_share_their_steps_and_end_as_they_would_alone(kind, monkeypatch):
+    xs, together = [planted(rows=300, seed=seed)[0] for seed in range(3)], []
+    configs = [Config(kind=kind, latents=48, k=3, steps=30, seed=seed) for seed in range(3)]
+    finish = training.finish_together
+    monkeypatch.setattr(training, "finish_together", lambda x: together.append(len(x)) or finish(x))
+    for coder, x, config in zip(train_many(xs, configs), xs, configs, strict=True):
+        assert same_bits(coder, train(x, config))
+    assert together == [3]
+
+
+def test_a_matryoshkas_prefix_explains_far_more_than_as_many_other_latents():
+    x = planted()[0]
+
+    def error(**settings):
+        coder = train(x, Config(latents=64, k=3, steps=200, init="rows", **settings))
+        latents = coder.encode(x) * (torch.arange(64) < 16)
+        return (coder.decode(latents) - x).square().sum()
+
+    assert error(kind="matryoshka", prefixes=[16]) < 0.8 * error(kind="batchtopk")
+
+
+@pytest.mark.parametrize(
+    "kind, prefixes", [("topk", [4]), ("matryoshka", [8, 4]), ("matryoshka", [99])]
+)
+def test_prefixes_that_do_not_nest_are_refused(kind, prefixes):
+    with pytest.raises(ConfigError, match="prefixes"):
+        Config(kind=kind, latents=16, prefixes=prefixes)
+
+
+def test_an_encoder_with_few_rows_for_its_weights_is_tied_and_so_does_better_on_new_rows(
+    monkeypatch,
+):
+    x = planted(rows=1500, features=128, width=96, active=4)[0]
+    x = x + 0.05 * noise(*x.shape)
+    config = Config(latents=256, k=5, steps=300)
+    tied = evaluate(train(x[:700], config), x[700:]).fvu.mean()
+    monkeypatch.setattr(Step, "tie", lambda *_: None)
+    assert tied < 0.97 * evaluate(train(x[:700], config), x[700:]).fvu.mean()
 
 
 def test_train_many_gives_what_train_does():

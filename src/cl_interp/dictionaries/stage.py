@@ -72,9 +72,7 @@ def _coder_key(key: str) -> str:
 
 
 def _coder_shard(coder: Any) -> Shard:
-    if not isinstance(coder, Crosscoder):
-        return Shard()
-    return Shard(coder.weights, {"kind": coder.kind, "k": coder.k, "threshold": coder.threshold})
+    return Shard(*coder.parts()) if isinstance(coder, Crosscoder) else Shard()
 
 
 def _encoder(coder: Any, site: Site, settings: DictionarySettings) -> Encoder:

@@ -11,7 +11,7 @@ from torch.nn.functional import normalize, one_hot
 from cl_interp.errors import InputError
 from cl_interp.models.axes import resized
 from cl_interp.models.heads import agree
-from cl_interp.models.products import linear
+from crosscoders.products import linear
 
 Readout = Callable[[Tensor], Tensor]
 """From activations, (image, position, width), to logits, (image, output)."""

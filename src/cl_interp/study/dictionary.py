@@ -16,8 +16,8 @@ MAX_LATENTS = 2**14
 class DictionarySettings(TomlTable):
     """`[dictionary]`: how each site's crosscoder is trained, or the one to use instead."""
 
-    kind: Annotated[Literal["topk", "batchtopk", "relu"], Lowered] = Field(
-        "topk", description='"topk", "batchtopk" or "relu"'
+    kind: Annotated[Literal["topk", "batchtopk", "relu", "jumprelu", "matryoshka"], Lowered] = (
+        Field("topk", description='"topk", "batchtopk", "relu", "jumprelu" or "matryoshka"')
     )
     latents: int | None = Field(
         None, gt=0, le=MAX_LATENTS, description=f"a whole number from 1 to {MAX_LATENTS}"

@@ -9,16 +9,17 @@ from crosscoders.config import Recipe
 from crosscoders.state import State
 from crosscoders.steps.dense import DenseStep
 from crosscoders.steps.sparse import SparseStep
+from crosscoders.steps.update import Step
 
 TRITON_FROM = 2**21
 """Weights in the encoder from which Triton's kernels repay the seconds that compiling takes."""
 
 
-def make_step(state: State, recipe: Recipe, precision: str | None, distributed: bool) -> DenseStep:
+def make_step(state: State, recipe: Recipe, precision: str | None, distributed: bool) -> Step:
     """The fastest step for this dictionary on its device."""
     device = state.bias.device
     dtype = getattr(torch, precision) if precision else fastest_dtype(device)
-    step: type[DenseStep] = DenseStep
+    step: type[Step] = DenseStep
     if device.type == "cpu" and recipe.kind != "relu":
         step = SparseStep
     elif device.type == "cuda" and state.encoder.numel() >= TRITON_FROM and _has_triton():

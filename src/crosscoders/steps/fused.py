@@ -16,7 +16,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from crosscoders.scaling import row_weights
-from crosscoders.steps.dense import ENCODER_RATE, MEMORY, WEAK, DenseStep, Gradients
+from crosscoders.steps.dense import DenseStep
+from crosscoders.steps.loss import WEAK
+from crosscoders.steps.update import ENCODER_RATE, MEMORY, Gradients
 
 MAX_LATENTS, MAX_K = 2**16, 128
 """The limits of the top-k kernel, which packs a bfloat16 value and its latent into 32 bits."""
@@ -46,8 +48,8 @@ class FusedStep(DenseStep):
             *(residual, z, dz, fired),
             *(latents, units, k, slots, max(32, 4096 // slots), WEAK),
         )
-        bias = dz.sum(0, dtype=torch.float32)
-        return Gradients(residual, fired, bias, self.products(x, z, dz, residual))
+        bias, offset = dz.sum(0, dtype=torch.float32), residual.sum(0, keepdim=True).float()
+        return Gradients(residual, fired, bias, offset, self.products(x, z, dz, residual[:, None]))
 
     def move_encoder(
         self, block: slice, gradient: Tensor, bias_part: Tensor, rate: Tensor | float
@@ -162,7 +164,7 @@ def _move_row(
     MEMORY: tl.constexpr,
     DECODER: tl.constexpr,
 ) -> None:
-    """`DenseStep.move_encoder` or `move_decoder` for one latent, in one pass."""
+    """`Step.move_encoder` or `move_decoder` for one latent, in one pass."""
     latent, inside = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED) < units
     places = latent * units + tl.arange(0, PADDED)
     gradient = tl.load(gradients + places, inside, other=0.0).to(tl.float32)

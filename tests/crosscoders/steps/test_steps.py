@@ -1,6 +1,7 @@
 """Every step against a dense autograd version in float64."""
 
 import copy
+import math
 import os
 from dataclasses import replace
 
@@ -9,14 +10,18 @@ import torch
 from torch.nn.functional import normalize
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from crosscoders.config import Recipe
+from crosscoders.config import KINDS, Recipe
 from crosscoders.state import State
-from crosscoders.steps import dense, sparse
+from crosscoders.steps import loss, sparse
 from crosscoders.steps.dense import DenseStep
 from crosscoders.steps.sparse import SparseStep
 from tests.crosscoders.planted import noise
 
 RECIPE = Recipe(kind="topk", k=5, learning_rate=0.1, l1=0.05, revive=True, window=5.0)
+
+
+def recipe_of(kind, **changes):
+    return replace(RECIPE, kind=kind, prefixes=(8, 30) if kind == "matryoshka" else (), **changes)
 
 
 def problem(rows=40, latents=96, units=18, device="cpu"):
@@ -28,7 +33,9 @@ def problem(rows=40, latents=96, units=18, device="cpu"):
         normalize(noise(latents, units, seed=3)),
         noise(units, seed=4) / 30,
     )
-    return x.to(device), State.fresh(*(w.to(device) for w in weights))
+    state = State.fresh(*(w.to(device) for w in weights))
+    state.threshold.copy_(0.3 + noise(latents, seed=6).sigmoid() / 5)
+    return x.to(device), state
 
 
 def reference(x, state, recipe, active=None):
@@ -38,15 +45,20 @@ def reference(x, state, recipe, active=None):
     pre = x.double() @ encoder.T + bias
     if active is None and recipe.kind == "topk":
         active = (pre > 0) & (pre >= pre.topk(recipe.k).values[:, -1:])
-    elif active is None and recipe.kind == "batchtopk":
+    elif active is None and recipe.kind == "jumprelu":
+        active = pre > state.threshold
+    elif active is None and recipe.kind in ("batchtopk", "matryoshka"):
         active = (pre > 0) & (pre >= pre.flatten().topk(recipe.k * len(x)).values[-1])
     elif active is None:
         active = pre > 0
     z = pre * active
     r, w = z @ decoder + offset - x, (3 / x.norm(dim=1, keepdim=True)).clamp(max=1) ** 2
-    cost = z if recipe.kind == "relu" else dense.WEAK * (1 - torch.exp(-z / dense.WEAK))
-    loss = (w * r**2).sum() / 2 + recipe.l1 * (w.sqrt() * cost).sum()
-    return (w * r).detach(), active, torch.autograd.grad(loss, weights)
+    cost = z if recipe.kind == "relu" else loss.WEAK * (1 - torch.exp(-z / loss.WEAK))
+    errors = [r, *(z[:, :n] @ decoder[:n] + offset - x for n in recipe.prefixes)]
+    total = sum((w * error**2).sum() for error in errors) / 2 / len(errors)
+    if recipe.kind != "jumprelu":
+        total += recipe.l1 * (w.sqrt() * cost).sum()
+    return (w * r).detach(), active, torch.autograd.grad(total, weights)
 
 
 def assert_near(actual, expected, tolerance):
@@ -64,13 +76,9 @@ def make(path, state, recipe, dtype):
 GPU = () if os.environ.get("TRITON_INTERPRET") else pytest.mark.gpu
 CUDA = "cuda" if GPU else "cpu"
 PATHS = [
-    *[("dense", kind, "cpu") for kind in ("topk", "batchtopk", "relu")],
-    *[("sparse", kind, "cpu") for kind in ("topk", "batchtopk")],
-    *[
-        pytest.param(path, kind, CUDA, marks=GPU)
-        for path in ("dense", "fused")
-        for kind in ("topk", "batchtopk", "relu")
-    ],
+    *[("dense", kind, "cpu") for kind in KINDS],
+    *[("sparse", kind, "cpu") for kind in KINDS if kind != "relu"],
+    *[pytest.param(path, kind, CUDA, marks=GPU) for path in ("dense", "fused") for kind in KINDS],
 ]
 
 
@@ -82,7 +90,7 @@ def several_blocks(monkeypatch):
 def check_gradients(path, recipe, x, state, dtype):
     gradients = make(path, state, recipe, dtype).gradients(x, recipe.l1)
     _, encoder, decoder = zip(*gradients.blocks, strict=True)
-    found = torch.cat(encoder), gradients.bias, torch.cat(decoder), gradients.residual.sum(0)
+    found = torch.cat(encoder), gradients.bias, torch.cat(decoder), gradients.offset[0]
     residual, active, expected = reference(x, state, recipe)
     tolerance = 1e-5 if dtype == torch.float32 else 2e-2
     assert torch.equal(gradients.fired.long(), active.sum(0))
@@ -106,14 +114,14 @@ def without_ties(x, state, k):
 
 @pytest.mark.parametrize("path, kind, device", PATHS)
 def test_float32_gradients_match_autograd(path, kind, device):
-    check_gradients(path, replace(RECIPE, kind=kind), *problem(device=device), torch.float32)
+    check_gradients(path, recipe_of(kind), *problem(device=device), torch.float32)
 
 
 @pytest.mark.parametrize("path, kind, device", PATHS)
 def test_bfloat16_gradients_match_autograd(path, kind, device):
     x, state = problem(device=device)
     without_ties(x, state, RECIPE.k)
-    check_gradients(path, replace(RECIPE, kind=kind), x, state, torch.bfloat16)
+    check_gradients(path, recipe_of(kind), x, state, torch.bfloat16)
 
 
 @pytest.mark.parametrize("latents, units, k", [(5000, 300, 24), (2**16, 140, 64), (4, 18, 1)])
@@ -130,7 +138,7 @@ def test_awkward_sizes(path, device, latents, units, k, monkeypatch):
 @pytest.mark.parametrize("path, kind, device", PATHS)
 def test_each_latent_steps_against_autograds_gradient_and_all_paths_alike(path, kind, device):
     x, state = problem(device=device)
-    recipe = replace(RECIPE, kind=kind, revive=False)
+    recipe = recipe_of(kind, revive=False)
     twin = copy.deepcopy(state)
     step, plain = (
         make(path, state, recipe, torch.float32),
@@ -159,7 +167,7 @@ def test_each_latent_steps_against_autograds_gradient_and_all_paths_alike(path, 
 @pytest.mark.parametrize("path, kind, device", PATHS)
 def test_slow_state_stays_float32_and_the_rounded_copies_follow_it(path, kind, device):
     x, state = problem(device=device)
-    step = make(path, state, replace(RECIPE, kind=kind), torch.bfloat16)
+    step = make(path, state, recipe_of(kind), torch.bfloat16)
     step(x, 1.0)
     assert {tensor.dtype for tensor in vars(state).values()} == {torch.float32}
     assert_near(step.encoder, state.encoder, 2**-7)
@@ -172,11 +180,39 @@ def test_revival_moves_dead_latents_only_and_only_when_on(path, kind, device):
     before.bias[:10] = -100
     before.frequency[10:] = 0.5
     on, off = copy.deepcopy(before), copy.deepcopy(before)
-    make(path, on, replace(RECIPE, kind=kind), torch.float32)(x, 1.0)
-    make(path, off, replace(RECIPE, kind=kind, revive=False), torch.float32)(x, 1.0)
-    assert (on.bias[:10] > -100).all() and (off.bias[:10] == -100).all()
-    assert torch.equal(on.bias[10:], off.bias[10:])
+    make(path, on, recipe_of(kind), torch.float32)(x, 1.0)
+    make(path, off, recipe_of(kind, revive=False), torch.float32)(x, 1.0)
+    eased = (on.bias - off.bias) + (off.threshold - on.threshold)
+    assert (eased[:10] > 0).all() and not eased[10:].any() and (off.bias[:10] == -100).all()
     assert all(torch.equal(vars(on)[n], vars(off)[n]) for n in ("encoder", "decoder", "offset"))
+
+
+@pytest.mark.parametrize("path", ["dense", "sparse"])
+def test_a_thresholds_gradient_is_the_slope_of_the_expected_loss(path):
+    """On many rows the loss is smooth in a threshold, so a finite difference can check it."""
+    x, state = problem(rows=200_000, latents=3, units=4)
+    recipe, step = recipe_of("jumprelu", l1=0.3), 0.1
+
+    def total(latent, log_change):
+        moved = copy.deepcopy(state)
+        moved.threshold[latent] *= math.exp(log_change)
+        residual, active, _ = reference(x, moved, recipe)
+        return residual[1:].square().sum() / 2 + recipe.l1**2 / 2 * active.sum()
+
+    x = x / x.norm(dim=1, keepdim=True).clamp_min(2.9) * 2.9
+    slopes = torch.stack([total(n, step) - total(n, -step) for n in range(3)]) / (2 * step)
+    found = make(path, state, recipe, torch.float32).gradients(x, recipe.l1).threshold
+    assert_near(found / (2 * loss.NEAR), slopes, 0.15)
+
+
+def test_tying_shrinks_only_what_is_not_along_the_decoder():
+    _, state = problem()
+    along = (state.encoder * state.decoder).sum(1, keepdim=True) * state.decoder
+    expected = along + (state.encoder - along) / 2
+    step = make("sparse", state, RECIPE, torch.bfloat16)
+    step.tie(math.log(2))
+    assert_near(state.encoder, expected, 1e-5)
+    assert_near(step.encoder, expected, 2**-7)
 
 
 def test_a_batch_on_which_nothing_fires_moves_no_direction():
