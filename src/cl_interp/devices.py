@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from cl_interp.errors import InputError
+
 T = TypeVar("T")
 _PATIENCE = timedelta(days=7)
 """Little passes between processes, and one's share of the work can take hours."""
@@ -20,6 +22,21 @@ def default_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+
+
+def chosen_device(name: str | None) -> torch.device:
+    """The device of this name, or the default. Under `torchrun`, "cuda" is this process's GPU."""
+    if name is None or (name == "cuda" and torch.cuda.is_available()):
+        return default_device()
+    try:
+        device = torch.zeros(1, dtype=torch.float64, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InputError(
+            f'The `device` {name!r} cannot be used ({error!s:.120}). Give "cpu" or "cuda".'
+        ) from error
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(f'The `device` {name!r} is not supported. Give "cpu", "cuda" or "cuda:1".')
+    return device
 
 
 class Team:

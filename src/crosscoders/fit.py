@@ -20,7 +20,7 @@ from crosscoders.config import BATCH_TOP_K, Config, recipe_for, sizes
 from crosscoders.errors import ConfigError, DivergedError, FormatError
 from crosscoders.initial import initial_state
 from crosscoders.model import Crosscoder
-from crosscoders.scaling import fit_scaling, long_share, row_weights
+from crosscoders.scaling import Scaling, fit_scaling, long_share, row_weights
 from crosscoders.schedule import RateSchedule
 from crosscoders.state import State
 from crosscoders.steps import make_step
@@ -206,8 +206,12 @@ def finish_together(fits: Sequence[Fit]) -> None:
     be alike in shape, recipe and number of steps."""
     first, precision = fits[0], str(fits[0].step.dtype).removeprefix("torch.")
     step = make_step(State.joined([fit.state for fit in fits]), first.recipe, precision, False)
+    centres = torch.stack([fit.scaling.centre for fit in fits])[:, None]
+    scales = torch.stack([fit.scaling.scale for fit in fits])[:, None]
     batches = (
-        torch.cat([fit.scaling.apply(next(fit.batches)) for fit in fits])
+        Scaling(centres, scales)
+        .apply(torch.stack([next(fit.batches) for fit in fits]))
+        .flatten(0, 1)
         for _ in range(first.schedule.step, first.schedule.end)
     )
     _take_steps(step, step, batches, first.schedule)

@@ -16,6 +16,7 @@ from crosscoders.activations import checked, is_finite
 from crosscoders.config import BATCH_TOP_K, check_k, check_kind, check_prefixes
 from crosscoders.errors import ConfigError, DataError, FormatError
 from crosscoders.products import linear
+from crosscoders.selection import top_positive
 
 WEIGHTS = ("encoder", "bias", "directions", "offset")
 
@@ -132,6 +133,10 @@ class Crosscoder:
         pre = linear(x.flatten(1).to(self.encoder), self.encoder.flatten(1), self.bias)
         if isinstance(self.threshold, Tensor):
             return pre.where(pre > self.threshold, 0).to(x.device)
+        if self.kind == "topk" and self.k and pre.is_cpu:
+            pre = pre.contiguous()
+            active = torch.from_numpy(top_positive(pre.detach(), self.k))
+            return torch.zeros_like(pre).put_(active, pre.take(active)).to(x.device)
         if self.kind == "topk" and self.k:
             values, indices = pre.topk(self.k, sorted=False)
             pre = torch.zeros_like(pre).scatter_(1, indices, values)
@@ -159,13 +164,12 @@ class Crosscoder:
         path = files.locate(source, **hub_options)
         weights, settings = files.read(path)
         try:
-            threshold = weights["threshold"] if "threshold" in weights else float(settings["threshold"])
-            return cls.from_tensors(
-                *(weights[name] for name in WEIGHTS),
-                **{name: settings[name] for name in ("kind", "k")},
-                threshold=threshold,
-                prefixes=settings.get("prefixes", ()),
+            threshold = (
+                weights["threshold"] if "threshold" in weights else float(settings["threshold"])
             )
+            encoder, bias, directions, offset = (weights[name] for name in WEIGHTS)
+            kind, k, prefixes = settings["kind"], settings["k"], settings.get("prefixes", ())
+            return cls.from_tensors(encoder, bias, directions, offset, kind, k, threshold, prefixes)
         except (KeyError, TypeError, ValueError) as error:
             raise FormatError(f"{path} is not a valid crosscoder: {error}") from error
 

@@ -15,12 +15,12 @@ LONG_ROW = 3.0
 class Scaling:
     """The map between the activations' own units and those of training."""
 
-    centre: Float[Tensor, "checkpoint width"]
-    scale: Float[Tensor, "checkpoint 1"]
+    centre: Float[Tensor, "*fit checkpoint width"]
+    scale: Float[Tensor, "*fit checkpoint 1"]
 
-    def apply(self, x: Float[Tensor, "row checkpoint width"]) -> Float[Tensor, "row unit"]:
+    def apply(self, x: Float[Tensor, "*row checkpoint width"]) -> Float[Tensor, "*row unit"]:
         """Rows in training units, with the checkpoints side by side."""
-        return torch.sub(x, self.centre).div_(self.scale).float().flatten(1)
+        return torch.sub(x, self.centre).div_(self.scale).float().flatten(-2)
 
 
 def fit_scaling(sample: Float[Tensor, "row checkpoint width"]) -> Scaling:

@@ -24,6 +24,6 @@ def run_analysis(analysis: Analysis, context: Context) -> Findings:
     ]
     key = key_of(context.key, analysis.name, analysis.compute, analysis.settings, code, read)
     shard = context.shards.cached(
-        key, lambda: analysis.compute(replace(context, code=code)).to_shard()
+        key, lambda: analysis.compute(replace(context, code=code)).to_shard(), owner=context.key
     )
     return Findings.from_shard(shard)

@@ -4,7 +4,7 @@ It needs no dictionary. A score is any number for each example, such as 1 if it 
 rightly and 0 if not.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from itertools import product
@@ -133,6 +133,12 @@ class Scores:
     coalition_scores: Float[Tensor, "2 2 2 image"] | None = None
     """As `coalitions` gives them."""
 
+    @classmethod
+    def joined(cls, batches: Sequence["Scores"]) -> "Scores":
+        """The scores of consecutive batches, as one."""
+        columns = zip(*(vars(batch).values() for batch in batches), strict=True)
+        return cls(*(torch.cat(parts, -1) for parts in columns if parts[0] is not None))
+
 
 def decompose(
     scores: Scores,
@@ -209,13 +215,18 @@ def ratio_estimates(
     draws: int = 1000,
 ) -> list[Estimate]:
     """The same, from each group's sums and number of examples."""
+    sums = sums.cpu()
     groups, weights, random = len(sums), sizes.to(sums), torch.Generator().manual_seed(seed)
 
-    def resampled() -> Tensor:
-        counts = torch.randint(groups, (groups,), generator=random).bincount(minlength=groups)
-        return counts.to(sums) @ sums / (counts.to(sums) @ weights)
+    def resampled(count: int) -> Float[Tensor, "draw quantity"]:
+        drawn = torch.randint(groups, (count, groups), generator=random)
+        counts = sums.new_zeros(count, groups).scatter_add_(
+            1, drawn, sums.new_ones(()).expand_as(drawn)
+        )
+        return counts @ sums / (counts @ weights)[:, None]
 
-    means = torch.stack([resampled() for _ in range(draws)])
+    at_once = max(2**20 // groups, 1)
+    means = torch.cat([resampled(min(at_once, draws - done)) for done in range(0, draws, at_once)])
     ends = means.quantile(torch.tensor([0.025, 0.975]).to(means), 0)
     rows = torch.cat([sums.sum(0, keepdim=True) / weights.sum(), ends]).T.tolist()
     return [Estimate(*row) for row in rows]

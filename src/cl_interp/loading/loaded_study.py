@@ -13,7 +13,7 @@ from cl_interp.checkpoints.checkpoint import Loaded
 from cl_interp.checkpoints.snapshots import require_faithful
 from cl_interp.data.examples import IMAGE, TOKEN, Batch
 from cl_interp.data.sampling import shuffled
-from cl_interp.devices import default_device
+from cl_interp.devices import chosen_device
 from cl_interp.errors import InputError
 from cl_interp.loading.predictor import Classifier, Predictor, view_of
 from cl_interp.metrics import ACCURACY
@@ -30,7 +30,7 @@ class LoadedStudy:
     """Keeps the models that fit in a third of free memory, and loads the others each time."""
 
     def __init__(self, study: Study) -> None:
-        self.study, self.device = study, default_device()
+        self.study, self.device = study, chosen_device(study.device)
         # A model that is not kept is still found for as long as anything else holds it.
         self._models: WeakValueDictionary[tuple[int, int | None], Model] = WeakValueDictionary()
         self._predictors: WeakValueDictionary[int, Predictor] = WeakValueDictionary()

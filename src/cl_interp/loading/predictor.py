@@ -136,9 +136,13 @@ class Predictor:
         return nearest_mean(training)
 
     def _wrapped(self, module: nn.Module, head: list[str] | None = None) -> Model:
+        model: Model
         if self.study.kind == TOKEN:
-            return LanguageModel(module, self.example_inputs)
-        kind = TextClassifier if self.study.kind == TEXT else Model
-        model = kind(module, self.example_inputs, head or self.study.head, self.study.axes)
-        model.isolate_images()
+            model = LanguageModel(module, self.example_inputs)
+        else:
+            kind = TextClassifier if self.study.kind == TEXT else Model
+            model = kind(module, self.example_inputs, head or self.study.head, self.study.axes)
+            model.isolate_images()
+        if self.study.batch_size:
+            model.batch_size = self.study.batch_size
         return model

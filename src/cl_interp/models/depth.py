@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from cl_interp.errors import InputError
 from cl_interp.models.model import Model
@@ -30,6 +31,11 @@ def depth_sites(model: Model) -> list[str]:
     raise InputError('No series of blocks was found for the site "depth". List the sites by name.')
 
 
+def is_block(model: Model, site: str) -> bool:
+    """Whether a module's path names more than a single layer."""
+    return next(model.model.get_submodule(site.partition("#")[0]).children(), None) is not None
+
+
 def _series(model: Model) -> Iterator[list[str]]:
     """Each series in the order to try it. A module that runs twice is in one for each call."""
     series: dict[tuple[str, str], list[str]] = {}
@@ -40,11 +46,8 @@ def _series(model: Model) -> Iterator[list[str]]:
     def level(name: tuple[str, str]) -> tuple[int, int, int]:
         return name[0].rstrip(".").count("."), -len(series[name]), -list(series).index(name)
 
-    def is_block(site: str) -> bool:
-        return next(model.model.get_submodule(site.partition("#")[0]).children(), None) is not None
-
     # Series of whole blocks come before series of single layers.
-    for keep in (is_block, lambda site: site not in model.head_paths):
+    for keep in (partial(is_block, model), lambda site: site not in model.head_paths):
         for name in sorted(series, key=level):
             if len(sites := [site for site in series[name] if keep(site)]) > 1:
                 yield sites

@@ -38,13 +38,13 @@ def features_installer(model: nn.Module, head: list[str]) -> HookInstaller:
     return (joined_input_of if JOINED in head[0] else shared_input_of)(modules)
 
 
-def agree(first: Tensor, second: Tensor) -> bool:
+def agree(first: Tensor, second: Tensor, rounding: float | None = None) -> bool:
     """Whether two sets of logits are the same but for rounding, to the last image."""
     if first.shape != second.shape:
         return False
     # Some frameworks mask the classes not yet seen with -inf.
     first, second = (x.float().nan_to_num(nan=torch.inf, neginf=0) for x in (first, second))
-    rounding = 5e-3 if first.is_cuda else 2e-4  # convolutions on a GPU use TF32
+    rounding = rounding or (5e-3 if first.is_cuda else 2e-4)  # convolutions on a GPU use TF32
     return bool((first - second).abs().max() <= rounding * second.abs().max() + 1e-12)
 
 

@@ -69,7 +69,7 @@ class LanguageModel(Model):
                 "transformers library; or, for a classifier, give the texts' labels."
             )
         _speed_up(model)
-        self.model, self.per_image, self._readouts = model.eval(), False, {}
+        self.model, self.per_image, self._readouts, self._infos = model.eval(), False, {}, {}
         self.head_paths = [next(path for path, x in model.named_modules() if x is head)]
         self.sites, self._output_layer = Sites(model, input_of(head)), head
         self._tokens = min(_TOKENS_AT_ONCE, _LOGITS_AT_ONCE // head.weight.shape[0])

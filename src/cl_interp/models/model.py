@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
 
 import torch
@@ -18,9 +18,13 @@ from cl_interp.models.axis_finding import find_axes
 from cl_interp.models.heads import agree, features_installer, find_head
 from cl_interp.models.hooks import Hook
 from cl_interp.models.outputs import logits_of
+from cl_interp.models.products import FastProducts
 from cl_interp.models.readouts import Head, Readout, extract_head
 from cl_interp.models.sites import FEATURES, Sites
 from cl_interp.models.vit_names import BY_HEAD
+
+Outputs = tuple[Tensor, dict[str, Tensor]]
+"""The logits, and each site's activations as (image, position, width), in the order run."""
 
 MAX_WIDTH = 16384
 """The widest site that is studied."""
@@ -67,6 +71,8 @@ class Model:
         self.model, self._given_axes = model, dict(axes or {})
         self._axes: dict[str, Axes] = {}
         self._readouts: dict[str, bool | None] = {}
+        self._shapes: dict[str, torch.Size] = {}
+        self._infos: dict[str, SiteInfo] = {}
         self.example_inputs = self.placed(example_inputs)
         self.example_logits = _checked_logits(model, self.example_inputs)
         self.per_image = False
@@ -115,10 +121,35 @@ class Model:
     ) -> Float[Tensor, "image output"]:
         """The logits, with the activation at each site in `hooks` passed through its function."""
         batches = self._batches(self.placed(inputs))
-        return _joined([logits_of(self.sites.run(hooks or {}, batch)) for batch in batches])
+        return _joined([self._logits_with(hooks or {}, batch) for batch in batches])
 
-    def run(self, inputs: Tensor, sites: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The logits, and a copy of each site's activations as (image, position, width)."""
+    def _logits_with(self, hooks: Mapping[str, Hook], inputs: Tensor) -> Tensor:
+        plain = torch.is_grad_enabled() or not inputs.is_cpu
+        with nullcontext() if plain else FastProducts():
+            return logits_of(self.sites.run(hooks, inputs))
+
+    def run(self, inputs: Tensor, sites: Sequence[str]) -> Outputs:
+        """The logits, and a copy of each site's activations."""
+        return self._recorded(partial(self.logits, inputs), sites)
+
+    def can_start_at(self, site: str) -> bool:
+        """Whether `run_from` gives the model's own logits from this site."""
+        return self.readout(site) is not None and bool(self._readouts[site])
+
+    def run_from(
+        self, site: str, h: Float[Tensor, "image position width"], sites: Sequence[str]
+    ) -> Outputs:
+        """`run`, from a site's activations on. `sites` come after it."""
+        return self._recorded(partial(self._rest, site, h, self.example_inputs[:1]), sites)
+
+    def _rest(self, site: str, h: Tensor, stand_ins: Tensor, hooks: Mapping[str, Hook]) -> Tensor:
+        """The logits with `h` at a site. The layers before it run on `stand_ins`."""
+        activation = self.axes(site).from_positions(self.placed(h), self.shape(site)).clone()
+        return self._logits_with({**hooks, site: lambda _: activation}, stand_ins.contiguous())
+
+    def _recorded(
+        self, forward: Callable[[dict[str, Hook]], Tensor], sites: Sequence[str]
+    ) -> Outputs:
         axes = {site: self.axes(site) for site in sites}
         cache: dict[str, list[Tensor]] = {}
 
@@ -129,7 +160,7 @@ class Model:
 
             return hook
 
-        logits = self.logits(inputs, {site: keep(site) for site in sites})
+        logits = forward({site: keep(site) for site in sites})
         return logits, {site: _joined(parts) for site, parts in cache.items()}
 
     def upto(self, site: str) -> Callable[[Tensor], Tensor]:
@@ -148,7 +179,7 @@ class Model:
             raise Reached
 
         with suppress(Reached):
-            self.sites.run({site: stop}, self.placed(inputs))
+            self._logits_with({site: stop}, self.placed(inputs))
         return found[0]
 
     def axes(self, site: str) -> Axes:
@@ -168,6 +199,11 @@ class Model:
     @torch.no_grad()
     def site_info(self, site: str) -> SiteInfo:
         """What a site's activations are like."""
+        if site not in self._infos:
+            self._infos[site] = self._observed(site)
+        return self._infos[site]
+
+    def _observed(self, site: str) -> SiteInfo:
         h = self.run(self.example_inputs, [site])[1][site]
         require_finite(h, f"the site {site!r}")
         return SiteInfo(
@@ -182,7 +218,9 @@ class Model:
     @torch.no_grad()
     def shape(self, site: str) -> torch.Size:
         """The shape of a site's activations as the model has them, for the example inputs."""
-        return self._activation(site, self.example_inputs).shape
+        if site not in self._shapes:
+            self._shapes[site] = self._activation(site, self.example_inputs).shape
+        return self._shapes[site]
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -214,13 +252,12 @@ class Model:
 
         The earlier layers run on a single stand-in image where the logits show that to be exact.
         """
-        shape, axes = self.shape(site), self.axes(site)
+        self.axes(site)  # A site that cannot be read is refused here.
         ends = first, _ = self.example_inputs[0], self.example_inputs[-1]
 
         def readout(h: Tensor, one_stand_in: bool, stand_in: Tensor) -> Tensor:
-            activation = axes.from_positions(self.placed(h), shape).clone()
             inputs = stand_in.expand(1 if one_stand_in else len(h), *stand_in.shape)
-            return logits_of(self.sites.run({site: lambda _: activation}, inputs.contiguous()))
+            return self._rest(site, h, inputs, {})
 
         def each(h: Tensor, one_stand_in: bool, stand_in: Tensor = first) -> Tensor:
             batches = [h] if site == FEATURES and one_stand_in else self._batches(h)

@@ -32,6 +32,10 @@ class Head:
         h = normalize(h, dim=1) if self.cosine else h
         return linear(h, self.weight.to(h), self.bias.to(h))
 
+    def to(self, device: torch.device) -> "Head":
+        """This head on another device."""
+        return replace(self, weight=self.weight.to(device), bias=self.bias.to(device))
+
 
 @dataclass(frozen=True)
 class InContext:

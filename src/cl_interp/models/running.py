@@ -8,6 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+FULL = "float32"
+
+
+def autocast(device: torch.device, precision: str) -> Any:
+    """A context in which products are in this precision."""
+    if precision == FULL:
+        return nullcontext()
+    return torch.autocast(device.type, getattr(torch, precision))
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+from cl_interp.accounts.depth import depth_accounts
 from cl_interp.accounts.pair import pairs_at
 from cl_interp.accounts.stage import measure_accounts
 from cl_interp.attribution.stage import measure_features
@@ -56,9 +57,10 @@ def _analyze(study: Study | str | Path, out: str | Path, team: Team, report: boo
         sites = studied_sites(job.store, job.loaded)
         pairs = pairs_at(sites, settings.chosen_metric)
         accounts = measure_accounts(pairs, team)
+        depth = depth_accounts(job.store, job.loaded, settings.chosen_metric, team)
         dictionaries = fit_dictionaries(sites, settings.dictionary_settings, team)
         features = measure_features(pairs, dictionaries, team)
-        tables = main_tables(accounts, features, step_accounts(pairs, team))
+        tables = main_tables(accounts, features, step_accounts(pairs, team), depth)
         with team.leader_first():
             observed = observe_tasks(sites, dictionaries, features, settings.chosen_metric)
             catalogue = make_catalogue(job.store, sites, dictionaries, observed, tables.faces)
@@ -69,6 +71,7 @@ def _analyze(study: Study | str | Path, out: str | Path, team: Team, report: boo
         )
         if team.leads:
             publish(result, job.folder, report)
+        job.drop_unused_shards(team)
         team.wait()
     return result
 

@@ -82,7 +82,7 @@ def assemble(
         additions.insert(0, {INITIAL: initial_summary(initial.summary)})
     return Result(
         job.folder.path,
-        summarise(store, tables.accounts, units, additions),
+        summarise(store, tables, units, additions),
         vars(tables) | others,
         description,
         vars(catalogue),

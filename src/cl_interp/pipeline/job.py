@@ -52,7 +52,16 @@ class Job:
 
     def context(self) -> Context:
         """The view that analyses get."""
-        return Context(self.store.manifest, self.store.shards, self.loaded)
+        store = self.store
+        return Context(store.manifest, store.shards, self.loaded, device=store.device)
+
+    def drop_unused_shards(self, team: Team) -> None:
+        """After a whole run of the study, delete the shards that it had no use for. What analyses
+        keep for this same store stays."""
+        manifest, shards = self.store.manifest, self.store.shards
+        used = set().union(*team.gather([shards.used]), *manifest.shards.values())
+        if self.loaded and team.leads:
+            shards.drop_all_but(used, owner=self.store.key)
 
     def settings(self) -> StudySettings:
         """The study's, or else those that were recorded with it."""

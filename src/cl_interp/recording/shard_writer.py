@@ -1,5 +1,6 @@
 """Running the checkpoints on chunks of inputs, and writing a shard of each output."""
 
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +17,10 @@ from cl_interp.keys import key_of
 from cl_interp.loading.loaded_study import LoadedStudy
 from cl_interp.loading.predictor import Predictor
 from cl_interp.memory import is_out_of_memory
-from cl_interp.models.model import require_finite
+from cl_interp.models.running import FULL
 from cl_interp.progress import progress
+from cl_interp.recording.forward import Collected, run_together
+from cl_interp.recording.trunk import shared_site
 from cl_interp.store import positions
 from cl_interp.store.manifest import FORMAT, LOGITS, ROWS, entry
 from cl_interp.store.shards import Shard, Shards
@@ -43,7 +46,11 @@ class Chunk:
 class ShardWriter:
     """Makes the shards that are absent or damaged, and no others."""
 
-    def __init__(self, loaded: LoadedStudy, dry_runs: Mapping[int, DryRun], shards: Shards) -> None:
+    def __init__(
+        self, loaded: LoadedStudy, dry_runs: Mapping[int, DryRun], shards: Shards, precision: str
+    ) -> None:
+        self.precision = precision
+        self._shared_sites: dict[tuple, str | None] = {}
         self.loaded, self.dry_runs, self.shards = loaded, dry_runs, shards
         self.study, self.sites = loaded.study, dry_runs[0].sites
         self.stored = {
@@ -65,10 +72,11 @@ class ShardWriter:
         for index, dry_run in self.dry_runs.items():
             info = dry_run.info
             model = (info.key, min(chunk.task, info.task or 0)) if info.told_task else info.key
+            model_in = model if self.precision == FULL else (model, self.precision)
             for what in (LOGITS, *self.sites):
                 several = what != LOGITS and self.sites[what].positions > 1
                 choice = (self.study.tokens, self.study.seed, self.sites[what]) if several else None
-                keys[what, index] = key_of(FORMAT, chunk.key, model, what, choice)
+                keys[what, index] = key_of(FORMAT, chunk.key, model_in, what, choice)
         return keys
 
     def entries(self) -> dict[str, list[str]]:
@@ -88,7 +96,7 @@ class ShardWriter:
 
         def row_bytes(what: str, split: Split) -> int:
             if what != ROWS:
-                return 4 * floats[what]
+                return (4 if what == LOGITS or self.precision == FULL else 2) * floats[what]
             return 16 + pixels if split == "test" else 16
 
         needed = 0
@@ -138,13 +146,17 @@ class ShardWriter:
         return {name: key for name, key in keys if key not in self.shards}
 
     def _decoded(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, Batch]]:
-        """Each chunk's inputs. Beside a GPU, the next is decoded while this one runs."""
+        """Each chunk's inputs. Given a GPU or a spare core, the next is decoded while this one
+        runs."""
 
         def read(chunk: Chunk) -> tuple[Chunk, Batch]:
             return chunk, self.loaded.read(chunk.task, chunk.split, chunk.rows)
 
+        is_busy = self.loaded.device.type == "cpu" and torch.get_num_threads() >= (
+            os.cpu_count() or 1
+        )
         # A torch `Dataset` may use the global random state, so it stays on this thread.
-        if self.loaded.device.type == "cpu" or not chunks or not all(c.key for c in chunks):
+        if is_busy or not chunks or not all(c.key for c in chunks):
             yield from map(read, chunks)
             return
         with ThreadPoolExecutor(1) as pool:
@@ -156,22 +168,39 @@ class ShardWriter:
 
     def _record(self, chunk: Chunk, batch: Batch, checkpoints: list[int]) -> list[int]:
         """Returns the checkpoints that had to run."""
-        absent, ran = self._absent(chunk, checkpoints), []
-        if key := absent.get((ROWS, None)):
+        absent = self._absent(chunk, checkpoints)
+        if key := absent.pop((ROWS, None), None):
             self.shards.write(key, self._rows(chunk, batch))
-        inputs = batch.inputs.to(self.loaded.device)
-        for index in checkpoints:
-            # Equal checkpoints share their shards, so look again.
-            wanted = {w: k for (w, i), k in absent.items() if i == index and k not in self.shards}
-            if wanted:
+        # Equal checkpoints share their shards, so one of them runs.
+        wanted = {key: name for name, key in reversed(absent.items())}
+        ran = [index for index in checkpoints if any(index == i for _, i in wanted.values())]
+        inputs, waiting = batch.inputs.to(self.loaded.device), ran.copy()
+        while waiting:
+            leader = waiting.pop()
+            starts = self._followers(leader, waiting, chunk.task)
+            waiting = [index for index in waiting if index not in starts]
+            for index, made in self._run(leader, starts, chunk, inputs).items():
                 with self.loaded.error_context(index):
-                    made = self._run_in_memory(
-                        index, chunk, inputs, [w for w in wanted if w != LOGITS]
-                    )
-                for what, key in wanted.items():
-                    self.shards.write(key, made[what])
-                ran.append(index)
+                    shards = made.shards(self.precision)
+                for key, (what, _) in (x for x in wanted.items() if x[1][1] == index):
+                    self.shards.write(key, shards[what])
         return ran
+
+    def _followers(self, leader: int, others: list[int], task: int) -> dict[int, str]:
+        """The checkpoints in memory that can go on from one of the leader's sites, with that
+        site."""
+        found = {}
+        for other in others:
+            told = any(self.dry_runs[x].info.told_task for x in (leader, other))
+            if (pair := (leader, other, task if told else None)) not in self._shared_sites:
+                if not (self.loaded.keeps(leader) and self.loaded.keeps(other)):
+                    continue
+                self._shared_sites[pair] = shared_site(
+                    *(self.loaded.model(x, task) for x in pair[:2])
+                )
+            if site := self._shared_sites[pair]:
+                found[other] = site
+        return found
 
     def _rows(self, chunk: Chunk, batch: Batch) -> Shard:
         examples = self._examples(chunk)
@@ -187,47 +216,23 @@ class ShardWriter:
         texts = examples.texts(chunk.rows) if chunk.split == "test" else None
         return Shard(tensors, {"texts": texts} if texts else {})
 
-    def _run_in_memory(
-        self, index: int, chunk: Chunk, inputs: Tensor, sites: list[str]
-    ) -> dict[str, Shard]:
-        """`_run`, with the model's batches halved for as long as they do not fit."""
-        model = self.loaded.model(index, chunk.task)
+    def _run(
+        self, leader: int, starts: dict[int, str], chunk: Chunk, inputs: Tensor
+    ) -> dict[int, Collected]:
+        """Run a checkpoint and its followers. Batches are halved for as long as they do not fit."""
+        models = {index: self.loaded.model(index, chunk.task) for index in (leader, *starts)}
+        seed, model = int(key_of(self.study.seed, chunk.key)[:15], 16), models[leader]
+        chosen = {
+            name: positions.choose(len(inputs), self.stored[name], site, seed)
+            for name, site in self.sites.items()
+        }
         while True:
+            made = {index: Collected(chosen, self.study.tokens == "pooled") for index in models}
             try:
-                return self._run(index, chunk, inputs, sites)
+                with self.loaded.error_context(leader):
+                    run_together(models, starts, inputs, made, self.precision)
+                return made
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error) or model.batch_size == 1:
                     raise
             model.batch_size = max(min(model.batch_size, len(inputs)) // 2, 1)
-
-    @torch.no_grad()
-    def _run(self, index: int, chunk: Chunk, inputs: Tensor, sites: list[str]) -> dict[str, Shard]:
-        model, pooled = self.loaded.model(index, chunk.task), self.study.tokens == "pooled"
-        seed = int(key_of(self.study.seed, chunk.key)[:15], 16)
-        chosen = {
-            s: positions.choose(len(inputs), self.stored[s], self.sites[s], seed) for s in sites
-        }
-        parts: dict[str, list[Tensor]] = {what: [] for what in (LOGITS, *sites)}
-        sums: dict[str, Tensor] = {}
-        for rows in (
-            slice(i, i + model.batch_size) for i in range(0, len(inputs), model.batch_size)
-        ):
-            logits, cache = model.run(inputs[rows].to(memory_format=model.fastest_format), sites)
-            parts[LOGITS].append(logits)
-            for site, h in cache.items():
-                sums[site] = h.sum(0).double() + sums.get(site, 0)
-                if self.stored[site] < h.shape[1]:
-                    h = (
-                        h.mean(1, keepdim=True)
-                        if pooled
-                        else positions.gather(h, chosen[site][rows])
-                    )
-                parts[site].append(h)
-        logits = torch.cat(parts[LOGITS]).float()
-        made = {LOGITS: Shard({"values": logits})}
-        for site in sites:
-            require_finite(sums[site], f"the site {site!r}")
-            tensors = {"values": torch.cat(parts[site]).float(), "sum": sums[site]}
-            made[site] = Shard(tensors if pooled else tensors | {"positions": chosen[site].int()})
-        require_finite(logits.clamp_min(0), "its logits")
-        return made

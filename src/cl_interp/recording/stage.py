@@ -8,6 +8,7 @@ from typing import Any
 from cl_interp.devices import Team
 from cl_interp.loading.loaded_study import LoadedStudy
 from cl_interp.recording.losses import record_losses
+from cl_interp.recording.precision import chosen_precision
 from cl_interp.recording.shard_writer import ShardWriter
 from cl_interp.store.folder import Folder
 from cl_interp.store.manifest import MANIFEST, SHARDS, Manifest
@@ -49,12 +50,15 @@ def record_study(
             check_weights_matter(loaded, shards, last_of_task)
         check_preprocessing(loaded, shards, last_of_task[0])
         failing = check_rebuild(study, last_of_task)
-    writer = ShardWriter(loaded, checkpoints, shards)
+    with team.leader_first():
+        precision = chosen_precision(loaded, checkpoints, shards)
+    writer = ShardWriter(loaded, checkpoints, shards, precision)
     writer.require_room()
 
     writer.record("test", team)
     losses = record_losses(loaded, {id: x.info for id, x in checkpoints.items()}, shards, team)
-    tested = Store(_manifest(study, analyses, checkpoints, writer.entries() | losses), shards)
+    manifest = _manifest(study, analyses, checkpoints, writer.entries() | losses, precision)
+    tested = Store(manifest, shards, device=loaded.device)
     if checking:
         check_order(tested, failing)
         check_distinct(tested)
@@ -62,8 +66,8 @@ def record_study(
         batched = check_logged_batches(loaded, tested)
 
     writer.record("train", team)
-    manifest = _manifest(study, analyses, checkpoints, writer.entries() | losses)
-    store = Store(replace(manifest, batched=batched), shards)
+    manifest = _manifest(study, analyses, checkpoints, writer.entries() | losses, precision)
+    store = Store(replace(manifest, batched=batched), shards, device=loaded.device)
     if team.leads:
         folder.write(MANIFEST, store.manifest.to_json())
     return store
@@ -74,6 +78,7 @@ def _manifest(
     analyses: AnalysisSettings,
     checkpoints: Mapping[int, DryRun],
     entries: dict[str, list[str]],
+    precision: str,
 ) -> Manifest:
     dictionary = study.dictionary_settings
     if dictionary.method is not None:
@@ -85,6 +90,7 @@ def _manifest(
         "metric": study.metric if isinstance(study.metric, str) else CUSTOM,
         "dictionary": dictionary,
         "latents": dictionary.latents,
+        "precision": precision,
     }
     return Manifest(
         **settings,

@@ -9,6 +9,7 @@ from cl_interp.data.examples import TOKEN
 from cl_interp.features.account import PARTS, Estimate
 from cl_interp.report import names, sentences
 from cl_interp.report.accuracy import batch_caveat
+from cl_interp.report.depth import entry_point
 from cl_interp.report.language import costliest_tokens
 from cl_interp.report.names import counted
 from cl_interp.report.opening import collapsed_classes, identical_checkpoints, unlearned_tasks
@@ -116,6 +117,8 @@ def overview(result: SavedResult) -> Overview:
     if parts and not forgot:
         verdict = "On balance nothing was forgotten, but some things were."
     finding += _initial(result)
+    if forgot and (where := entry_point(result)):
+        finding.append(where)
     explained = accounts if lost.low > 0 else accounts.loc[[worst.name]]
     return Overview(
         _run(result),

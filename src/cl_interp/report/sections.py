@@ -8,17 +8,17 @@ import pandas as pd
 
 from cl_interp.accounts.pair import PairId
 from cl_interp.data.examples import TOKEN
-from cl_interp.features.account import CAUSES
 from cl_interp.features.stability import STABLE
-from cl_interp.report import figures, sentences
+from cl_interp.report import sentences
 from cl_interp.report.accuracy import accuracy_section
+from cl_interp.report.depth import depth_section
 from cl_interp.report.opening import opening
 from cl_interp.report.overview import main_accounts
-from cl_interp.report.page import Block, Figure, Section, Table
+from cl_interp.report.page import Block, Section, Table
 from cl_interp.report.steps import steps_section
 from cl_interp.report.task_section import task_section
 from cl_interp.report.timeline import timeline
-from cl_interp.report.units import POINTS, amount, factor, within
+from cl_interp.report.units import POINTS, factor
 from cl_interp.result_files.description import Units
 from cl_interp.result_files.saved import INITIAL, REPORT, SavedResult
 from cl_interp.result_files.summary import flat_account
@@ -62,12 +62,12 @@ class Sections:
 
 def report_sections(result: SavedResult, analyses: Sequence[Section]) -> Sections:
     """The whole report, with the analyses' sections in their place."""
-    accounts, units = result.main_tables.accounts, result.run.units
+    units = result.run.units
     initial = _initial(result.summary[INITIAL], units) if INITIAL in result.summary else []
     return Sections(
         finding=opening(result, main_accounts(result)),
         accuracy=[accuracy_section(result), *initial],
-        depth=[_depth(accounts, units)] if accounts.site.nunique() > 1 else [],
+        depth=depth_section(result),
         steps=steps_section(result),
         tasks={pair: task_section(result, pair) for pair, _ in result.run.latents},
         timeline=timeline(result),
@@ -95,41 +95,6 @@ def _initial(initial: dict[str, Any], units: Units) -> list[Section]:
         Section("The initial model", sentences.headline(flat_account(x), subject, units), blocks)
         for x in initial["accounts"][-1:]
     ]
-
-
-def _depth(accounts: pd.DataFrame, units: Units) -> Section:
-    by_site = accounts.groupby("site", sort=False)[["lost", "misalignment", *CAUSES]]
-    profile = by_site.agg(lambda column: column.mean(skipna=False))
-    # At a site, all that is not the readout's or competition has already happened.
-    arrived = profile.lost - profile.readout - profile.competition
-    steps = arrived.diff().fillna(arrived)
-    steps = steps.rename({steps.index[0]: f"{steps.index[0]} or before"})
-    steps[f"the layers after {profile.index[-1]}"] = profile.readout.iloc[-1]
-    most, total = steps.max(), steps.sum()
-    if profile.readout.isna().any():
-        finding = "Some checkpoints' units are unrelated, so the loss cannot be traced by depth."
-    elif total < 0.005:
-        finding = f"Nothing is lost{within(units)}, so there is nothing to locate."
-    else:
-        how = (
-            "Most forgetting enters"
-            if 2 * most > total
-            else "Forgetting is spread, and enters most"
-        )
-        finding = (
-            f"{how} at {steps.idxmax()}: {amount(most, units)} of the {amount(total, units)} "
-            f"{units.unit} lost{within(units)}, averaged over tasks."
-        )
-    caption = (
-        "The account at each site, from shallow to deep, averaged over tasks. Green is what the "
-        "later layers are still to do: forgetting enters where green gives way to the other "
-        "colours."
-    )
-    return Section(
-        "Depth",
-        finding,
-        [Figure(figures.stacked_causes(profile, "site", units=units), caption, name="depth")],
-    )
 
 
 def _quality(result: SavedResult) -> Section:

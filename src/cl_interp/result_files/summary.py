@@ -6,15 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from cl_interp.errors import InputError
 from cl_interp.features.account import CAUSES
 from cl_interp.files import strict_json
 from cl_interp.metrics import ACCURACY
 from cl_interp.result_files.description import Units
 from cl_interp.result_files.standard_metrics import standard_metrics
-from cl_interp.result_files.tables import PROMPT_PARTS
+from cl_interp.result_files.tables import PAIR_COLUMNS, PROMPT_PARTS, MainTables
 from cl_interp.store.outcomes import accuracy_matrix
 from cl_interp.store.store import Store
 from cl_interp.store.text import ScoredText
@@ -44,18 +42,18 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def summarise(
-    store: Store, table: pd.DataFrame, units: Units, additions: Sequence[Mapping[str, Any]]
+    store: Store, tables: MainTables, units: Units, additions: Sequence[Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """The accuracy matrix, the accounts in `table`, and what each analysis adds."""
+    """The accuracy matrix, the accounts, and what each analysis adds."""
     accuracy, metrics = accuracy_matrix(store), standard_metrics(store)
     accounts = [
-        {name: row[name] for name in _ACCOUNT_KEYS}
-        | {
-            "causes": {cause: row[cause] for cause in CAUSES},
-            "intervals": {name: _interval(row, name) for name in ("lost", "misalignment", *CAUSES)},
-        }
-        | _prompts(row)
-        for row in table.to_dict("records")
+        {name: row[name] for name in _ACCOUNT_KEYS} | _causes(row) | _prompts(row)
+        for row in tables.accounts.to_dict("records")
+    ]
+    depth = [
+        {name: row[name] for name in (*PAIR_COLUMNS, "lost", "misalignment", "images")}
+        | _causes(row)
+        for row in tables.depth.to_dict("records")
     ]
     summary: dict[str, Any] = {
         "format": FORMAT,
@@ -65,6 +63,7 @@ def summarise(
         "average_forgetting": metrics["forgetting"],
         "metrics": metrics,
         "accounts": accounts,
+        "depth": depth,
     }
     if (units.name, units.unit) != (ACCURACY.name, ACCURACY.unit):
         summary["metric"] = {"name": units.name, "unit": units.unit}
@@ -94,6 +93,13 @@ def initial_summary(own: Mapping[str, Any]) -> dict[str, Any]:
     renumbered = [x | {"task": -1, "before": -1, "after": x["after"] - 1} for x in own["accounts"]]
     accuracy = [row[0] for row in own["accuracy"]]
     return {"classes": own["tasks"][0], "accuracy": accuracy, "accounts": renumbered}
+
+
+def _causes(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "causes": {cause: row[cause] for cause in CAUSES},
+        "intervals": {name: _interval(row, name) for name in ("lost", "misalignment", *CAUSES)},
+    }
 
 
 def _prompts(row: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,8 @@ class MainTables(FeatureTables):
     accounts: pd.DataFrame = field(default_factory=pd.DataFrame)
     steps: pd.DataFrame = field(default_factory=pd.DataFrame)
     """The account at each checkpoint, where some lie within a task."""
+    depth: pd.DataFrame = field(default_factory=pd.DataFrame)
+    """The account at each block that is not among the study's sites, from a sample of `images`."""
 
     def of_pair(self, pair: PairId) -> "MainTables":
         """Each table's rows about one pair."""
@@ -44,10 +46,12 @@ def main_tables(
     accounts: Mapping[PairId, PairAccount],
     features: Mapping[PairId, PairFeatures],
     steps: pd.DataFrame,
+    depth: pd.DataFrame,
 ) -> MainTables:
     """The tables of all pairs, in the order of `features`."""
     parts: dict[str, list[pd.DataFrame]] = {name: [] for name in MAIN_TABLES}
     parts["steps"] = [steps] if len(steps) else []
+    parts["depth"] = [depth] if len(depth) else []
     for pair, found in features.items():
         tables = dict(vars(found.tables))
         if pair in accounts:

@@ -69,5 +69,5 @@ class Context(Store):
     def cached(self, key: Any, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Tensors kept in the store, so that a stopped run resumes. `key` is any values that tell
         this result from others of the same store."""
-        shard = self.shards.cached(key_of(self.key, self.code, key), lambda: Shard(compute()))
-        return shard.tensors
+        key = key_of(self.key, self.code, key)
+        return self.shards.cached(key, lambda: Shard(compute()), owner=self.key).tensors

@@ -61,8 +61,8 @@ class BatchedAccuracy(BaseModel, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest(StudySettings):
-    """A study's settings, with `sites`, `pairs` and `analyses` spelled out, and what was
-    recorded."""
+    """A study's settings, with `sites`, `pairs`, `analyses` and `precision` spelled out, and what
+    was recorded."""
 
     format: int = FORMAT
     scenario: Scenario
@@ -72,6 +72,7 @@ class Manifest(StudySettings):
     kind: str = IMAGE
     """What one example is."""
     classifier: str = "head"
+    precision: str = "float32"
     dictionary: DictionarySettings = field(default_factory=lambda: dictionary_settings({}))
     pairs: list[tuple[int, int]] = field(default_factory=list)
     analyses: list[str] = field(default_factory=list)
@@ -132,11 +133,15 @@ class Manifest(StudySettings):
 
     @cached_property
     def key(self) -> str:
-        """Changes with all but the analyses, the checks and the names of things."""
+        """Changes with all but the analyses, the depth, the checks, the hardware and the names of
+        things."""
         left_out = {
             "analyses",
             "analysis_settings",
+            "batch_size",
             "check",
+            "depth",
+            "device",
             "checkpoints",
             "title",
             "model_name",

@@ -1,7 +1,9 @@
 """Shards: checksummed safetensors files, named by the key of all that made them."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,13 +54,14 @@ class Shards:
             tensors = {name: file.get_tensor(name) for name in wanted}
             return Shard(tensors, json.loads(file.metadata()["meta"]))
 
-    def write(self, key: str, shard: Shard) -> None:
-        """Add a shard, by atomic rename."""
+    def write(self, key: str, shard: Shard, owner: str = "") -> None:
+        """Add a shard, by atomic rename. One with an `owner` outlasts runs that do not use it."""
         tensors = {name: x.detach().cpu().contiguous() for name, x in shard.tensors.items()}
         if len({x.untyped_storage().data_ptr() for x in tensors.values()}) < len(tensors):
             tensors = {name: x.clone() for name, x in tensors.items()}  # safetensors refuses ties
         meta = json.dumps(shard.meta, default=lambda value: value.tolist())
         header = {"meta": meta, "checksum": _checksum(key, tensors, meta)}
+        header |= {"owner": owner} if owner else {}
         with replacing(self.path(key), durable=False) as partial:
             partial.write_bytes(safetensors.torch.save(tensors, header))
         self._intact.add(key)
@@ -69,11 +72,27 @@ class Shards:
             self.write(key, shard)
         return key
 
-    def cached(self, key: str, make: Callable[[], Shard]) -> Shard:
+    def cached(self, key: str, make: Callable[[], Shard], owner: str = "") -> Shard:
         """The shard with this key, made first if it is absent."""
         if key not in self:
-            self.write(key, make())
+            self.write(key, make(), owner)
         return self.read(key)
+
+    @property
+    def used(self) -> frozenset[str]:
+        """The keys of the shards that have been looked up or written through this object."""
+        return frozenset(self._intact)
+
+    def drop_all_but(self, keys: Collection[str], owner: str) -> None:
+        """Delete every shard that is neither among these nor that owner's. Other files stay."""
+        for path in self.root.glob("*.safetensors"):
+            if path.stem in keys or not re.fullmatch("[0-9a-f]{32}", path.stem):
+                continue
+            with suppress(FileNotFoundError, SafetensorError):
+                with safe_open(path, "pt") as file:
+                    header = file.metadata() or {}
+                if "checksum" in header and header.get("owner") != owner:
+                    path.unlink()
 
 
 def _checksum(key: str, tensors: dict[str, Tensor], meta: str | None) -> str:

@@ -57,7 +57,9 @@ class Site:
         """The function from a checkpoint's own units to its logits on a task's images; None if a
         skip connection bypasses the site."""
         head = self.store.head(checkpoint) if self.name == FEATURES else None
-        return head or require_loaded(self.loaded).model(checkpoint, task).readout(self.name)
+        if head is not None:
+            return head.to(self.store.device)
+        return require_loaded(self.loaded).model(checkpoint, task).readout(self.name)
 
     def readout(self, checkpoint: int, task: int | None = None) -> Readout | None:
         """The same, from padded activations."""
@@ -136,7 +138,7 @@ class Site:
         self, task: int, split: Split, images: Int[Tensor, " image"], checkpoints: Sequence[int]
     ) -> Iterator[tuple[Tensor, dict[int, Tensor]]]:
         """Batches of a task's images, with each checkpoint's activations at every position."""
-        if self.info.positions == 1:
+        if self.info.positions == 1 and self.name in self.store.manifest.sites:
             size = max(2**24 // (len(checkpoints) * self.info.width), 1)
             for rows in self._batches(task, split, images, min(size, 4096)):
                 yield rows, {s: self.stored(s, split, {task: rows}).values for s in checkpoints}

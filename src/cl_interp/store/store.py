@@ -96,7 +96,8 @@ class Store:
         for key in keys:
             for part in self.shard(key, [name]).tensors.values():
                 start, end = end, end + len(part)
-                yield part if rows is None else part[rows[(start <= rows) & (rows < end)] - start]
+                part = part if rows is None else part[rows[(start <= rows) & (rows < end)] - start]
+                yield part.float() if part.dtype == torch.float16 else part
 
     def shard(self, key: str, names: Sequence[str] | None = None) -> Shard:
         """A shard that the store should hold, or some of its tensors."""

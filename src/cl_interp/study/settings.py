@@ -20,6 +20,7 @@ _WORDS = {
     "tokens": ("all", "class", "pooled"),
     "pairs": ("last", "next"),
     "metric": tuple(METRICS),
+    "precision": ("auto", "float32", "float16", "bfloat16"),
 }
 
 
@@ -35,6 +36,10 @@ class StudySettings:
         "features",
     )
     """Module paths. "features" is the head's input; "depth" stands for every block or stage."""
+
+    depth: Annotated[bool, Field(description="true or false")] = True
+    """Whether an image model's blocks each get an account, from a sample of the images. Unlike
+    `sites`, they get no features and take no room in the store."""
 
     tokens: Annotated[int | Word, Field(description='"all", "class", "pooled" or a number')] = 8
     """The positions of an inner site to store: "all", "class", "pooled", or a number to sample."""
@@ -62,6 +67,18 @@ class StudySettings:
 
     seed: Annotated[int, Field(ge=0, lt=2**32, description="a whole number from 0 up")] = 0
     """Seeds the samples of images and tokens, and the dictionaries."""
+
+    device: Annotated[Word | None, Field(description='"cpu", "cuda" or "cuda:1"')] = None
+    """Where all stages compute. By default, the GPU if there is one."""
+
+    precision: Annotated[Word, Field(description='"auto", "float32", "float16" or "bfloat16"')] = (
+        "auto"
+    )
+    """Of the recording. "auto" is float16 on a GPU if a check finds it faithful, and else
+    float32."""
+
+    batch_size: Annotated[int | None, Field(description="a whole number")] = None
+    """How many examples to run at once. By default it follows from the model's size."""
 
     check: Annotated[bool, Field(description="true or false")] = True
     """Whether to stop when the checkpoints look wrongly rebuilt."""
@@ -95,7 +112,7 @@ class StudySettings:
         for name, known in _WORDS.items():
             if isinstance(value := getattr(self, name), str):
                 require_one_of(name, value, known)
-        for name in ("tokens", "latents"):
+        for name in ("tokens", "latents", "batch_size"):
             if isinstance(value := getattr(self, name), int) and value < 1:
                 raise InputError(f"`{name}` is {value}; it must be at least 1.")
         for name in ("sites", "analyses"):

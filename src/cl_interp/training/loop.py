@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from cl_interp.checkpoints.checkpoint import Checkpoint
-from cl_interp.devices import default_device
+from cl_interp.devices import chosen_device
 from cl_interp.errors import InputError, require_one_of
 from cl_interp.files import write_file
 from cl_interp.keys import key_of
@@ -59,9 +59,9 @@ def train(
     With `out`, each is saved there as `task_<t>.safetensors`, and a stopped run resumes.
     `settings` are further fields of `Study`; its `seed` also seeds the training.
     """
-    method, schedule, device = method or Method(), schedule or Schedule(), default_device()
+    method, schedule = method or Method(), schedule or Schedule()
     study = Study(scenario=scenario, tasks=tasks, checkpoints=[model] * len(tasks), **settings)
-    model = copy.deepcopy(model).to(device)
+    model = copy.deepcopy(model).to(device := chosen_device(study.device))
     key = key_of(model, scenario, study.seed, study.head, method, schedule) if out else ""
     checkpoints: list[Checkpoint | Callable[..., Any]] = []
     replay = []

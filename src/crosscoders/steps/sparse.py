@@ -11,9 +11,9 @@ from torch import Tensor, from_numpy
 from crosscoders.config import Recipe
 from crosscoders.products import linear_into
 from crosscoders.scaling import row_weights
+from crosscoders.selection import top_positive
 from crosscoders.state import State
 from crosscoders.steps.loss import NEAR, WEAK, residuals, threshold_slopes
-from crosscoders.steps.selection import top_positive
 from crosscoders.steps.update import Gradients, Step
 
 BLOCK_WEIGHTS = 2**20

@@ -80,7 +80,7 @@ def _minimise(x: Tensor, places: Tensor, classes: int, ridge: float, tolerance: 
     if classes == 1:
         return weights
     (loss, p), minus_ones = objective(weights), x.new_full((1, len(x)), -1)
-    history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=10)
+    history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=10)
     move = before = weights
     for step in range(_MAX_STEPS):
         if step in _NEW_METRIC:
@@ -90,7 +90,7 @@ def _minimise(x: Tensor, places: Tensor, classes: int, ridge: float, tolerance: 
             history.append((move, change, curvature))
         move, before = -_quasi_newton(gradient, history, solve), gradient
         # Armijo backtracking, which ends the fit once the predicted decrease is negligible.
-        while (decrease := -_dot(gradient, move)) > tolerance * loss:
+        while (decrease := -float(_dot(gradient, move))) > tolerance * loss:
             trial, p = objective(weights + move)
             if trial <= loss - 1e-4 * decrease:
                 break
@@ -126,22 +126,22 @@ def _inverse_hessian(x: Tensor, p: Tensor, ridge: float) -> Callable[[Tensor], T
 
 def _quasi_newton(
     gradient: Tensor,
-    history: deque[tuple[Tensor, Tensor, float]],
+    history: deque[tuple[Tensor, Tensor, Tensor]],
     solve: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """The two-loop recursion of L-BFGS."""
+    """The two-loop recursion of L-BFGS. It never waits for the device."""
     direction, factors = gradient.clone(), []
     for move, change, curvature in reversed(history):
         factors.append(_dot(move, direction) / curvature)
-        direction.sub_(change, alpha=factors[-1])
+        direction.addcmul_(change, factors[-1], value=-1)
     direction = solve(direction)
     if history:
         _, change, curvature = history[-1]
         direction *= curvature / _dot(change, solve(change))
     for move, change, curvature in history:
-        direction.add_(move, alpha=factors.pop() - _dot(change, direction) / curvature)
+        direction.addcmul_(move, factors.pop() - _dot(change, direction) / curvature)
     return direction
 
 
-def _dot(first: Tensor, second: Tensor) -> float:
-    return float(first.view(-1) @ second.view(-1))
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return first.view(-1) @ second.view(-1)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from crosscoders.steps.selection import top_positive
+from crosscoders.selection import top_positive
 from tests.crosscoders.planted import noise
 
 
