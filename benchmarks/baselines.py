@@ -55,6 +55,10 @@ def forward_passes(context: Context, data: str) -> dict[str, float]:
         "record: a DataLoader loop": per_image(loader) * passes,
         "record: forward passes alone": bare * passes,
         "accounts: patched forward passes": bare * tested * COALITIONS,
+        "depth: patched forward passes": bare
+        * tested
+        * COALITIONS
+        * len(getattr(model, "blocks", ())),
         "features: patched forward passes": bare * tested * INTERVENTIONS,
     }
 

@@ -24,6 +24,7 @@ from stopwatch import Timed, timed
 from torch import nn
 
 import cl_interp
+from cl_interp.accounts.depth import depth_accounts
 from cl_interp.accounts.pair import pairs_at
 from cl_interp.accounts.stage import measure_accounts
 from cl_interp.analyses.registry import IMAGES, built_in
@@ -93,7 +94,7 @@ def prepare(case: Case, data: str, out: Path) -> Path:
     return write(f"{case.train}.toml", caps)
 
 
-def from_python(file: Path, out: Path, data: str) -> pd.DataFrame:
+def from_python(file: Path, out: Path, data: str, analyses: list[str]) -> pd.DataFrame:
     """The stages of `cl_interp.run`, one at a time, and then the baselines."""
     study, team = cl_interp.read_study(file), cl_interp.Team()
     study.checkpoint(0).load(lambda _: 0.0)  # imports the model's libraries, as a baseline has
@@ -101,20 +102,23 @@ def from_python(file: Path, out: Path, data: str) -> pd.DataFrame:
     context = rows["record"].result
     sites = studied_sites(context, context.loaded)
     rows["accounts"] = accounts = timed(measure_accounts, pairs_at(sites), team)
+    rows["depth"] = timed(depth_accounts, context, context.loaded, study.chosen_metric, team)
     rows["crosscode"] = fitted = timed(fit_dictionaries, sites, study.dictionary_settings, team)
     rows["features"] = features = timed(measure_features, pairs_at(sites), fitted.result, team)
-    findings = {"features": cl_interp.Findings(vars(main_tables(accounts.result, features.result)))}
-    for name in (*ANALYSES, IMAGES):
+    tables = main_tables(accounts.result, features.result, pd.DataFrame(), rows["depth"].result)
+    findings = {"features": cl_interp.Findings(vars(tables))}
+    for name in (*analyses, IMAGES):
         rows[name] = timed(run_analysis, built_in(name), replace(context, findings=findings))
         findings[name] = rows[name].result
-    cl_interp.run(replace(study, analyses=ANALYSES), out)
+    cl_interp.run(replace(study, analyses=analyses), out)
     rows["report"] = timed(cl_interp.Result.load(out).html)
     usual = (
         baselines.forward_passes(context, data)
         | baselines.dictionaries(context)
         | baselines.heads(context)
-        | baselines.derivatives(context, len(findings["ftle"].tables["images"]))
     )
+    if "ftle" in analyses:
+        usual |= baselines.derivatives(context, len(findings["ftle"].tables["images"]))
     return pd.concat([_table(rows), pd.DataFrame({"seconds": usual})])
 
 
@@ -143,16 +147,19 @@ def main(
     data: str = "uoft-cs/cifar100",
     case: list[str] = list(CASES),  # noqa: B006
     python: bool = True,
+    derivatives: bool = True,
     command_line: bool = True,
 ) -> None:
-    """Print a table for each case."""
+    """Print a table for each case. --no-derivatives leaves FTLE and the NTK out of Python's."""
     for name in case:
         file, tables = prepare(CASES[name], data, out), []
         runs = out / "runs" / name
         shutil.rmtree(runs, ignore_errors=True)
         if python:  # in a fresh process, so that its peak memory is its own
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                tables.append(pool.submit(from_python, file, runs / "python", data).result())
+                analyses = ANALYSES if derivatives else ANALYSES[:2]
+                job = pool.submit(from_python, file, runs / "python", data, analyses)
+                tables.append(job.result())
         if command_line:
             tables.append(from_command_line(file, runs / "command"))
         print(f"\n{name}\n{pd.concat(tables).round(2).to_string(na_rep='')}", flush=True)

@@ -12,7 +12,6 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -49,24 +48,22 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def step_time(advance: Callable[[int], object], budget: float) -> float:
-    """Milliseconds a step: the median of three rounds that take about `budget` seconds in all."""
+    """Milliseconds a step: the median of three rounds, after one more. They take about `budget`
+    seconds in all."""
     advance(1)
-    steps = max(1, min(100, int(budget / 3 / seconds(lambda: advance(1)))))
+    steps = max(1, min(90, int(budget / 4 / seconds(lambda: advance(1)))))
+    if steps > 1:  # The first steps wait for fresh memory.
+        advance(steps)
     return 1e3 * statistics.median(seconds(lambda: advance(steps)) for _ in range(3)) / steps
 
 
-def measure(name: str, shape: str, budget: float) -> tuple[float, float]:
+def measure(
+    name: str, shape: str, budget: float, kind: str, precision: str | None
+) -> tuple[float, float]:
     """(milliseconds a step, peak megabytes from set-up to the finished dictionary)."""
     checkpoints, width, *numbers = map(int, shape.split(","))
-    size = Size(*numbers)
+    size = Size(*numbers, kind, precision)
     x = torch.randn(16384, checkpoints, width, device=DEVICE)
-    if name == "product":
-        rows, weights = (
-            torch.randn(n, checkpoints * width, device=DEVICE, dtype=fastest_dtype(DEVICE))
-            for n in (size.batch, size.latents)
-        )
-        product = partial(torch.mm, rows, weights.T, out=rows @ weights.T)
-        return step_time(lambda steps: [product() for _ in range(steps)], budget), 0
     if DEVICE.type == "cuda":
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
@@ -90,13 +87,15 @@ def isolated(function: Callable[..., Any], *args: Any) -> Any:
 
 def compare_steps(args: argparse.Namespace) -> None:
     names = [*args.peers, "crosscoders"]
-    row("shape", *(f"{name} (ms, MB)" for name in names), "product (ms)", "speed-up")
+    row("shape", *(f"{name} (ms, MB)" for name in names), "speed-up")
+    precision = "float32" if args.float32 else None
     for shape in args.shapes:
-        results = [isolated(measure, name, shape, args.seconds) for name in names]
-        product, _ = isolated(measure, "product", shape, args.seconds / 3)
+        results = [
+            isolated(measure, name, shape, args.seconds, args.kind, precision) for name in names
+        ]
         *peers, ours = (milliseconds for milliseconds, _ in results)
         cells = (f"{milliseconds:.4g}, {megabytes:.0f}" for milliseconds, megabytes in results)
-        row(shape, *cells, f"{product:.3g}", f"{min(peers) / ours:.1f}")
+        row(shape, *cells, f"{min(peers) / ours:.1f}")
 
 
 def run(
@@ -116,7 +115,17 @@ def run(
     target, fired = test.flatten(1), latents > 0
     fvu = float((guess - target).square().sum() / (target - target.mean(0)).square().sum())
     l0, dead = fired.sum() / len(test), (~fired.any(0)).float().mean()
-    row(name, rate or "default", steps, f"{fvu:.5f}", f"{l0:.1f}", f"{dead:.1%}", f"{took:.3g}")
+    dense = int((fired.float().mean(0) > 0.1).sum())
+    row(
+        name,
+        rate or "default",
+        steps,
+        f"{fvu:.5f}",
+        f"{l0:.1f}",
+        f"{dead:.1%}",
+        dense,
+        f"{took:.3g}",
+    )
     return fvu, took
 
 
@@ -129,20 +138,23 @@ def compare_error(args: argparse.Namespace) -> None:
     for name in [*args.peers, "crosscoders"]:  # Nobody is charged for loading or compiling kernels.
         PEERS.get(name, Ours)(x, size, 100, 1e-3).advance(2)
 
-    row("trainer", "rate", "steps", "fvu", "L0", "dead", "seconds")
+    row("trainer", "rate", "steps", "fvu", "L0", "dead", "dense", "seconds")
     best = {}
     for name in args.peers:
         rates = [float(given[name])] if name in given else args.rates
         runs = [run(name, x, test, size, args.steps, rate) for rate in rates]
-        best[name] = min(result for result in runs if result[0] < 1)
+        best[name] = min((*x, rate) for x, rate in zip(runs, rates, strict=True) if x[0] < 1)
     winner = min(best, key=best.__getitem__)
-    goal, theirs = best[winner]
+    goal, theirs, rate = best[winner]
     for rung in count():
         fvu, ours = run("crosscoders", x, test, size, round(args.steps * 2 ** (rung / 2 - 3)), None)
         if fvu <= goal or ours > theirs:
             break
     verdict = "reached" if fvu <= goal else "had not reached"
     print(f"\n{winner}: {goal:.5f} in {theirs:.3g} s; crosscoders {verdict} that in {ours:.3g} s.")
+    if args.longer:
+        run(winner, x, test, size, args.longer, rate / 2)
+        run("crosscoders", x, test, size, args.longer, None)
 
 
 def row(*cells: object) -> None:
@@ -159,7 +171,11 @@ def main() -> None:
     steps.add_argument(
         "--shapes", nargs="+", default=SHAPES, help="checkpoints,width,latents,k,batch"
     )
-    steps.add_argument("--seconds", type=float, default=0.6, help="to time each trainer for")
+    steps.add_argument("--seconds", type=float, default=2.0, help="to time each trainer for")
+    steps.add_argument("--kind", default="topk", choices=["topk", "jumprelu", "matryoshka"])
+    steps.add_argument(
+        "--float32", action="store_true", help="as on a CPU without bf16; name fp32 peers too"
+    )
     error.add_argument(
         "tokens", help="a safetensors file with `tokens`: (rows, checkpoints, width)"
     )
@@ -167,12 +183,16 @@ def main() -> None:
     error.add_argument("--k", type=int, default=32)
     error.add_argument("--batch", type=int, default=1024)
     error.add_argument("--steps", type=int, default=400, help="that each peer takes")
+    error.add_argument(
+        "--longer", type=int, help="steps of a last run; the peer's at half its rate"
+    )
     error.add_argument("--rates", nargs="+", type=float, default=[2.5e-4 * 2**i for i in range(8)])
     error.add_argument(
         "--tuned", nargs="+", default=[], metavar="PEER=RATE", help="skips its sweep"
     )
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    print(f"On {DEVICE}, whose fastest type is {fastest_dtype(DEVICE)}.")
     args.function(args)
 
 

@@ -36,10 +36,12 @@ def images(out: str, data: str = "uoft-cs/cifar10", count: int = 600, blocks: in
 
 @app.command()
 @torch.inference_mode()
-def text(out: str, data: str, count: int = 600) -> None:
+def text(out: str, data: str, column: str = "text", count: int = 600) -> None:
     """GPT-2 and its distilled copy, halfway up, at every token of a window but the first."""
-    corpus = "\n".join(load_dataset(data, split="train")["text"])
-    ids = AutoTokenizer.from_pretrained(next(iter(GPTS)))(corpus, return_tensors="pt").input_ids
+    corpus = "\n".join(load_dataset(data, split="train")[column])
+    ids = AutoTokenizer.from_pretrained(next(iter(GPTS)))(
+        corpus[: 10 * count * PER_INPUT], return_tensors="pt"
+    ).input_ids
     windows = ids[0, : count * (PER_INPUT + 1)].view(count, -1)
 
     def tokens(name: str, blocks: int) -> Tensor:

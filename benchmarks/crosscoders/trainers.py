@@ -14,7 +14,7 @@ from torch import Tensor
 if not torch.cuda.is_available():
     os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
 
-from sae_lens import TopKTrainingSAE, TopKTrainingSAEConfig
+import sae_lens
 from sae_lens.config import SAETrainerConfig
 from sae_lens.training.sae_trainer import SAETrainer
 from schedulefree import ScheduleFreeWrapper
@@ -33,13 +33,23 @@ class Size:
     latents: int
     k: int
     batch: int
+    kind: str = "topk"
+    precision: str | None = None
+    """Of this package's products. Each peer's name says its own."""
 
 
 class Ours:
     """The loop that `crosscoders.train` runs, with the default settings."""
 
     def __init__(self, x: Tensor, size: Size, steps: int, rate: float | None = None) -> None:
-        config = Config(latents=size.latents, k=size.k, batch_size=size.batch, steps=steps)
+        config = Config(
+            latents=size.latents,
+            k=size.k,
+            batch_size=size.batch,
+            steps=steps,
+            kind=size.kind,
+            precision=size.precision,
+        )
         self.fit = Fit(x, config)
 
     def advance(self, steps: int) -> None:
@@ -74,14 +84,21 @@ class Peer:
 
 
 class SaeLens(Peer):
-    """sae-lens's TopK SAE under its `SAETrainer`."""
+    """sae-lens's SAE of the same kind, under its `SAETrainer`."""
 
     def __init__(self, x: Tensor, size: Size, steps: int, rate: float, bf16: bool) -> None:
         super().__init__(x, size, steps)
         device = str(x.device)
-        self.sae = TopKTrainingSAE(
-            TopKTrainingSAEConfig(d_in=self.x.shape[1], d_sae=size.latents, k=size.k, device=device)
-        )
+        shape = {"d_in": self.x.shape[1], "d_sae": size.latents, "device": device}
+        widths = [size.latents // 16, size.latents // 4, size.latents]
+        config = {
+            "topk": partial(sae_lens.TopKTrainingSAEConfig, k=size.k),
+            "jumprelu": sae_lens.JumpReLUTrainingSAEConfig,
+            "matryoshka": partial(
+                sae_lens.MatryoshkaBatchTopKTrainingSAEConfig, k=size.k, matryoshka_widths=widths
+            ),
+        }[size.kind](**shape)
+        self.sae = sae_lens.TrainingSAE.from_dict(config.to_dict())
         settings = SAETrainerConfig(
             total_training_samples=steps * size.batch,
             train_batch_size_samples=size.batch,

@@ -56,7 +56,7 @@ def test_a_changed_file_is_noticed(tmp_path):
     ("settings", "said"),
     [
         ({"dictionary": {"latent": 8}}, "Did you mean 'latents'"),
-        ({"dictionary": {"kind": "sparse"}}, '"topk", "batchtopk" or "relu"'),
+        ({"dictionary": {"kind": "sparse"}}, '"topk", "batchtopk", "relu"'),
         ({"dictionary": {"latents": 4, "k": 5}}, "at most `latents`"),
         ({"dictionary": {"latents": 10**6}}, "from 1 to 16384"),
         ({"dictionary": {"fits": 0}}, "from 1 to 64"),
