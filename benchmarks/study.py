@@ -49,7 +49,7 @@ CASES = {
     "small ViT, a tenth": Case(TINY, SMALL, 5, 1000, 200),
     "small ViT": Case(TINY, SMALL, 5, 10_000, 2000),
     "fifty tiny tasks": Case(TINY, SMALL | {"embed_dim": 32, "depth": 2}, 50, 40, 20),
-    "half frozen": Case(TINY, {"img_size": 96}, 5, 400, 100, pretrained=True, frozen=6),
+    "half frozen": Case(TINY, {"img_size": 96}, 4, 1000, 200, pretrained=True, frozen=6),
     "ViT-B": Case("vit_base_patch16_224", {"img_size": 224}, 10, 5000, 1000, pretrained=True),
 }
 

@@ -68,6 +68,8 @@ class Block(Site):
 class BlockPair(Pair):
     """A pair that reads no checkpoint between its ends."""
 
+    compared_images = 8
+
     @property
     def span(self) -> Sequence[int]:
         """The two checkpoints."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -42,6 +42,8 @@ class Pair:
     before: int
     after: int
     metric: Metric = ACCURACY
+    compared_images: ClassVar[int] = 32
+    """The fewest training images on which the checkpoints' units and readouts are compared."""
 
     @property
     def id(self) -> PairId:
@@ -160,7 +162,7 @@ class Pair:
     @cached_property
     def _sample(self) -> tuple[Tensor, dict[int, Tensor]]:
         """The rows of a few training images, and their activations at each checkpoint."""
-        count = max(_SAMPLE_ROWS // self.site.info.positions, 32)
+        count = max(_SAMPLE_ROWS // self.site.info.positions, self.compared_images)
         rows, batches = zip(*self.training_batches(count, self.span), strict=True)
         activations = {s: torch.cat([h[s] for h in batches]) for s in self.span}
         return torch.cat(rows), activations
@@ -200,10 +202,20 @@ class Pair:
         activations that are `scale` times as large."""
         if not self.readouts:
             return False
-        h = self._sample[1][self.before]
-        readouts = self.readouts_on("train", self._sample[0])
-        old, new = readouts[self.before](h), readouts[checkpoint](scale * h)
-        return agree(new[:, self.own], old[:, self.own])
+
+        def logits(s: int, factor: float) -> Tensor:
+            if (s, factor) not in self._logits:
+                readout = self.readouts_on("train", self._sample[0])[s]
+                self._logits[s, factor] = readout(factor * self._sample[1][self.before])[
+                    :, self.own
+                ]
+            return self._logits[s, factor]
+
+        return agree(logits(checkpoint, scale), logits(self.before, 1.0))
+
+    @cached_property
+    def _logits(self) -> dict[tuple[int, float], Tensor]:
+        return {}
 
 
 def pairs_at(sites: Sequence[Site], metric: Metric = ACCURACY) -> list[Pair]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,8 @@ from cl_interp.models.depth import depth_sites
 from cl_interp.models.model import Model
 from cl_interp.models.sites import FEATURES
 
+_TRACED: WeakKeyDictionary[Model, dict[str, dict[str, bool]]] = WeakKeyDictionary()
+
 
 @torch.no_grad()
 def shared_site(leader: Model, other: Model) -> str | None:
@@ -19,13 +23,11 @@ def shared_site(leader: Model, other: Model) -> str | None:
     on. Both have the same weights up to there, and give the same bits."""
     if not (type(leader) is type(other) is Model) or leader.per_image or other.per_image:
         return None
-    changed, sites = set(_changed(leader.model, other.model)), [FEATURES]
-    with tolerating(InputError):
-        sites += reversed(depth_sites(leader))
-    with tolerating(InputError):  # The other model may lack the site.
-        for site in sites:
+    changed = set(_changed(leader.model, other.model))
+    with tolerating(InputError):  # A block's axes may be unclear.
+        for site in _called_later(leader):
             if (
-                all(_used_later(changed, model, site) for model in (leader, other))
+                all(_used_later(changed, _called_later(x).get(site, {})) for x in (leader, other))
                 and torch.equal(*(x.upto(site)(leader.example_inputs) for x in (leader, other)))
                 and other.can_start_at(site)
             ):
@@ -46,28 +48,40 @@ def _changed(first: nn.Module, second: nn.Module) -> Iterator[str]:
             yield name
 
 
-def _used_later(names: set[str], model: Model, site: str) -> bool:
-    """Whether each of these tensors belongs to a module that is first called after the site. One
-    of a module that is never called counts for its parent, which may use it directly."""
-    is_late: dict[str, bool] = {}
-    passed: list[Tensor] = []
-
-    def mark(x: Tensor) -> Tensor:
-        passed.append(x)
-        return x
-
-    with ExitStack() as hooks:
-        for handle in model.sites.installer(site)(mark):
-            hooks.enter_context(handle)
-        for path, module in model.model.named_modules(remove_duplicate=False):
-
-            def note(*_: object, path: str = path) -> None:
-                is_late.setdefault(path, bool(passed))
-
-            hooks.enter_context(module.register_forward_pre_hook(note))
-        model.logits(model.example_inputs[:2])
+def _used_later(names: set[str], is_late: dict[str, bool]) -> bool:
+    """Whether each of these tensors belongs to a late module. One of a module that is never called
+    counts for its parent, which may use it directly."""
 
     def owner(name: str) -> str:
         return name if name in is_late or not name else owner(name.rpartition(".")[0])
 
     return all(is_late.get(owner(name), False) for name in names)
+
+
+def _called_later(model: Model) -> dict[str, dict[str, bool]]:
+    """For "features" and each block, from the last: whether each module that is called is first
+    called after it."""
+    if model not in _TRACED:
+        sites, order = [FEATURES], list[str | tuple[str]]()
+        with tolerating(InputError):
+            sites += reversed(depth_sites(model))
+
+        def passed(site: str, x: Tensor) -> Tensor:
+            order.append((site,))
+            return x
+
+        with ExitStack() as hooks:
+            for site in sites:
+                for handle in model.sites.installer(site)(partial(passed, site)):
+                    hooks.enter_context(handle)
+            for path, module in model.model.named_modules(remove_duplicate=False):
+                hooks.enter_context(module.register_forward_pre_hook(partial(_note, order, path)))
+            model.logits(model.example_inputs)
+        first = {event: place for place, event in reversed(list(enumerate(order)))}
+        paths = [event for event in first if isinstance(event, str)]
+        _TRACED[model] = {site: {x: first[x] > first[site,] for x in paths} for site in sites}
+    return _TRACED[model]
+
+
+def _note(order: list, path: str, *_: object) -> None:
+    order.append(path)
