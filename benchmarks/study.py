@@ -46,8 +46,8 @@ class Case:
 
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 128, "depth": 6, "num_heads": 4}
 CASES = {
-    "small ViT, a tenth": Case(TINY, SMALL, 5, 1000, 200),
-    "small ViT": Case(TINY, SMALL, 5, 10_000, 2000),
+    "small ViT, a tenth": Case(TINY, SMALL, 5, 500, 100),
+    "small ViT": Case(TINY, SMALL, 5, 5000, 1000),
     "fifty tiny tasks": Case(TINY, SMALL | {"embed_dim": 32, "depth": 2}, 50, 40, 20),
     "half frozen": Case(TINY, {"img_size": 96}, 4, 1000, 200, pretrained=True, frozen=6),
     "ViT-B": Case("vit_base_patch16_224", {"img_size": 224}, 10, 5000, 1000, pretrained=True),
@@ -105,7 +105,7 @@ def forward_passes(context: cl_interp.Context, case: Case) -> float:
     return min(map(per_image, (32, 128, 512))) * case.tasks**2 * (case.train + case.test)
 
 
-def measure(case: Case, data: str, folder: Path) -> dict[str, float]:
+def measure(case: Case, data: str, folder: Path, quick: bool) -> dict[str, float]:
     """Seconds. Each run starts from an empty folder."""
     file, out = written(prepare(case, data, folder), folder), folder / "out"
     study = cl_interp.read_study(file)
@@ -118,29 +118,28 @@ def measure(case: Case, data: str, folder: Path) -> dict[str, float]:
         subprocess.check_output([sys.executable, "-m", "cl_interp", "run", file, "--out", out])
 
     recorded = fresh(cl_interp.record, study)
-    bare = forward_passes(recorded.result, case)
-    whole = fresh(command, child=True)
-    return {
-        "forward passes": bare,
-        "record": recorded.seconds,
-        "run, depth = false": fresh(cl_interp.run, replace(study, depth=False)).seconds,
-        "run": fresh(cl_interp.run, study).seconds,
-        "run, when finished": timed(cl_interp.run, study, out).seconds,
-        f"cl-interp run, in {whole.gigabytes:.1f} GB": whole.seconds,
-    }
+    seconds = {"forward passes": forward_passes(recorded.result, case), "record": recorded.seconds}
+    if not quick:
+        seconds["run, depth = false"] = fresh(cl_interp.run, replace(study, depth=False)).seconds
+        whole = fresh(command, child=True)
+        seconds[f"cl-interp run, in {whole.gigabytes:.1f} GB"] = whole.seconds
+    seconds["run"] = fresh(cl_interp.run, study).seconds
+    seconds["run, when finished"] = timed(cl_interp.run, study, out).seconds
+    return seconds
 
 
 def main(
     out: Path = typer.Option(),  # noqa: B008
     data: str = "uoft-cs/cifar100",
     case: list[str] = [x for x in CASES if x != "ViT-B" or torch.cuda.is_available()],  # noqa: B006, B008
+    quick: bool = False,
 ) -> None:
-    """Print each case's times."""
+    """Print each case's times. --quick leaves out the command line, and the run without depth."""
     device = default_device()
     print(f"On {device}, whose fastest type is {fastest_dtype(device)}.")
     for name in case:
         folder = out.resolve() / name.partition(",")[0].replace(" ", "-")
-        seconds = pd.Series(measure(CASES[name], data, folder))
+        seconds = pd.Series(measure(CASES[name], data, folder, quick))
         table = pd.DataFrame({"seconds": seconds, "ratio": seconds / seconds["forward passes"]})
         print(f"\n{name}\n{table.round(2)}", flush=True)
 
