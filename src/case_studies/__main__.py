@@ -19,6 +19,7 @@ COMMANDS = {
     "plasticity": "Collapse and chaos in long streams of tasks. (NeurIPS 2025)",
     "low_rank": "Forecasting forgetting with the tangent kernel. (arXiv 2606.18024)",
     "causes": "Which of the account's causes each training method removes.",
+    "prevention": "Does holding the blamed features in place prevent forgetting?",
 }
 Scale = StrEnum("Scale", ["smoke", "cpu", "paper"])
 
@@ -35,7 +36,7 @@ def _add(name: str, description: str) -> None:
             typer.Option(help="A hub name or folder for the first data set.", metavar="SOURCE"),
         ] = None,
         seeds: Annotated[
-            int | None, typer.Option(min=1, max=100, help="How many seeds: 3, or 1 for smoke.")
+            int | None, typer.Option(min=1, max=100, help="How many seeds: 5, or 1 for smoke.")
         ] = None,
         report_only: Annotated[
             bool, typer.Option("--report-only", help="Report on the finished jobs; run none.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from case_studies.claims import RULE, Claim, Interval, claims_table
+from case_studies.claims import RULE, WANTED_SEEDS, Claim, Control, Interval, claims_table
 from case_studies.sweep import Experiment, Results, collect, run_jobs
 from cl_interp import Team
 from cl_interp.errors import require_one_of
@@ -17,7 +17,7 @@ from cl_interp.report.publishing import PAGE_FILES, publish_page
 from cl_interp.store.folder import Folder
 
 FORMAT = 1
-SEEDS = {"smoke": 1, "cpu": 3, "paper": 3}
+SEEDS = {"smoke": 1, "cpu": WANTED_SEEDS, "paper": WANTED_SEEDS}
 """The scales, and how many seeds each has by default."""
 
 
@@ -95,10 +95,13 @@ def _tally(claims: Sequence[Claim], results: Results, scale: str) -> str:
     count = Counter(claim.verdict for claim in claims)
     sentence = (
         f"Of {len(claims)} claims at {scale} scale: {count['holds']} hold, "
-        f"{count['does not hold']} do not, {count['inconclusive']} inconclusive."
+        f"{count['does not hold']} do not, {count['inconclusive']} inconclusive, "
+        f"{count['not tested']} not tested."
     )
     if scale == "smoke":
         sentence += " This scale only shows that the study runs; its numbers mean nothing."
+    elif (seeds := results.jobs.seed.nunique()) < WANTED_SEEDS:
+        sentence += f" Only {seeds} of the usual {WANTED_SEEDS} seeds were run."
     if results.missing:
         sentence += f" {len(results.missing)} jobs have not finished; run the command again."
     return sentence
@@ -115,6 +118,19 @@ def _jobs_section(results: Results) -> Section:
 
 
 def _plain(claim: Claim) -> dict[str, Any]:
-    by_seed = {str(seed): value for seed, value in claim.values.items()}
-    ours = asdict(Interval.of(claim.values))
-    return vars(claim) | {"values": by_seed, **ours, "verdict": claim.verdict}
+    def numbers(values: pd.Series) -> dict[str, Any]:
+        return {
+            "values": {str(seed): x for seed, x in values.items()},
+            **asdict(Interval.of(values)),
+        }
+
+    def control(found: Control | None) -> dict[str, Any] | None:
+        return found and {"name": found.name, **numbers(found.values)}
+
+    controls = {"positive": control(claim.positive), "negative": control(claim.negative)}
+    return (
+        vars(claim)
+        | numbers(claim.values)
+        | controls
+        | {"verdict": claim.verdict, "untested": claim.untested}
+    )

@@ -1,21 +1,14 @@
-"""Long streams of two-class tasks, on points of a square and on images."""
+"""The streams, the methods that are tried on them, and the controls."""
 
-import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from itertools import tee
-from pathlib import Path
 
-import pandas as pd
-import torch
-from torch import Tensor, nn
-
-from case_studies.data import DIGITS, Data, Images
-from case_studies.networks import Builder, convnet, mlp
-from case_studies.sweep import Experiment, Tables
-from cl_interp.analyses.ftle import dead_units, feature_rank, ftle
-from cl_interp.devices import default_device
+from case_studies.claims import CONTROL
+from case_studies.data import DIGITS, Data
+from case_studies.networks import convnet, mlp
+from case_studies.plasticity.controls import OtherClassMixup, Pairs, stretched
+from case_studies.plasticity.stream import LongStream
+from case_studies.sweep import Experiment
 from cl_interp.training import (
     L2,
     ContinualBackprop,
@@ -25,13 +18,7 @@ from cl_interp.training import (
     Method,
     Mixup,
     Schedule,
-    train_stream,
 )
-
-FLOOR = -10.0
-"""The exponent given to a point that the network ignores, and to any below it."""
-GRID = 40
-Split = tuple[Tensor, Tensor]
 
 METHODS = {
     "FTLE penalty": FTLEPenalty(),
@@ -43,98 +30,21 @@ METHODS = {
     "mixup, same class": Mixup(same_class=True),
     "G-Mixup, same class": GMixup(same_class=True),
 }
+MIXINGS = {
+    "plain": Method(),
+    "same class": Mixup(same_class=True),
+    "other class": OtherClassMixup(),
+}
 TOYS = ("narrow ReLU", "narrow tanh", "wide ReLU", "wide tanh")
 TREATED = ("narrow ReLU", "wide tanh", "images")
 """The streams on which the methods are compared."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class LongStream(Experiment):
-    """One network on one stream. The head is set to zero before each task, as in the paper."""
-
-    network: Builder
-    schedule: Schedule
-    tasks: int
-    points: int | None = None
-    """The size of a task of the toy. Without it, each task is two random classes of the images."""
-    method: Method = field(default_factory=Method)
-    fresh: bool = False
-    """Whether each task starts from the initial weights: the control for plasticity."""
-
-    def run(self, images: Images, seed: int, scratch: Path) -> Tables:
-        """The table `stream`, with a row for each task, and for the toy its last FTLE `map`."""
-        model = self.network((2,) if self.points else images.shape, 2).to(default_device())
-        assert isinstance(model, nn.Sequential)
-        body, head = model[:-1], model[-1]
-        initial, rows, former = copy.deepcopy(model.state_dict()), [], None
-        ahead, tasks = tee(self._tasks(images, seed))
-        splits, last = (train for train, _ in ahead), str(len(body))
-        learned = train_stream(model, splits, 2, self.method, self.schedule, head=last)
-        for task, (train, test) in enumerate(tasks):
-            if self.fresh:
-                model.load_state_dict(initial)
-            for weight in head.parameters():
-                nn.init.zeros_(weight)
-            next(learned)
-            row = {"task": task, "test": _score(model, test), "train": _score(model, train)}
-            if former:
-                row["forgetting"] = rows[-1]["test"] - _score(body + former[0], former[1])
-            rows.append(row | _geometry(body, test[0]))
-            former = copy.deepcopy(model[-1:]), test
-        tables = {"stream": pd.DataFrame(rows)}
-        if self.points and seed == 0:
-            grid = torch.cartesian_prod(*[torch.linspace(-1, 1, GRID, device=default_device())] * 2)
-            tables["map"] = pd.DataFrame({"ftle": _exponents(body, grid).tolist()}).round(2)
-        return tables
-
-    def _tasks(self, images: Images, seed: int) -> Iterator[list[Split]]:
-        """A seed's stream is the same for every network and method."""
-        random = torch.Generator().manual_seed(seed)
-        for _ in range(self.tasks):
-            splits = _toy(self.points, random) if self.points else _pair(images, random)
-            yield [(x.to(default_device()), y.to(default_device())) for x, y in splits]
-
-
-def _toy(points: int, random: torch.Generator) -> list[Split]:
-    """Points of the square, split evenly by a random smooth boundary."""
-    x = 2 * torch.rand(points + 1000, 2, generator=random) - 1
-    waves, phases = 2 * torch.randn(2, 16, generator=random), torch.rand(16, generator=random)
-    height = (x @ waves + 2 * torch.pi * phases).cos().sum(1)
-    y = (height > height.median()).long()
-    return [(x[:points], y[:points]), (x[points:], y[points:])]
-
-
-def _pair(images: Images, random: torch.Generator) -> list[Split]:
-    classes = torch.randperm(len(images.groups), generator=random)[:2].tolist()
-    task = images.task(classes)
-    return [(x, (y == classes[1]).long()) for x, y in (task.train.tensors, task.test.tensors)]
-
-
-@torch.no_grad()
-def _score(model: nn.Module, split: Split) -> float:
-    return 100 * float((model(split[0]).argmax(1) == split[1]).float().mean())
-
-
-def _exponents(body: nn.Module, inputs: Tensor) -> Tensor:
-    return ftle(body, inputs, batch_size=256).values.clamp(min=FLOOR)
-
-
-def _geometry(body: nn.Module, inputs: Tensor) -> dict[str, float]:
-    spread = inputs[:: max(len(inputs) // 32, 1)]
-    with torch.no_grad():
-        features = body(inputs[:: max(len(inputs) // 200, 1)])
-    return {
-        "ftle": float(_exponents(body, spread).median()),
-        "rank": feature_rank(features),
-        "dead": 100 * float(dead_units(features).float().mean()),
-    }
-
-
-def experiments(scale: str) -> list[LongStream]:
+def experiments(scale: str) -> list[Experiment]:
     """Each stream with plain training and with fresh networks, and some with the methods."""
     schedule = Schedule(epochs=25, batch_size=64, weight_decay=0.0, criterion="squared")
     data, network = Data("uoft-cs/cifar100", 200, size=16), partial(mlp, width=64, depth=3)
-    tasks, epochs, wide, deep = (150, 200, 100), 10, 300, 20
+    tasks, epochs, wide, deep = (100, 150, 60), 10, 300, 20
     if scale == "smoke":
         data, schedule = Data(DIGITS, 30, 20, size=8, channels=1), replace(schedule, epochs=2)
         tasks, epochs, wide, deep = (3, 3, 3), 2, 32, 6
@@ -155,17 +65,49 @@ def experiments(scale: str) -> list[LongStream]:
         replace(toy("wide tanh", wide, rate=3e-3, depth=3), tasks=tasks[2]),
         replace(toy("wide ReLU", wide, rate=1e-2, depth=3), tasks=tasks[2]),
         LongStream(name="images", data=data, network=network, schedule=on_images, tasks=tasks[1]),
-        toy("deep tanh", 10, rate=3e-3, depth=deep),
+        replace(toy("deep tanh", 10, rate=3e-3, depth=deep), tasks=max(tasks[2] // 2, 3)),
         toy("narrow ReLU", 10, rate=3e-2),
         toy("narrow tanh", 10, rate=3e-2),
     ]
-    methods = {name: list(METHODS) for name in TREATED} | {"deep tanh": ["FTLE penalty"]}
-    if scale == "cpu":
-        methods["wide tanh"] = ["L2", "G-Mixup"]
-    found = []
+    methods = {name: list(METHODS) for name in TREATED}
+    if scale != "paper":
+        methods = {
+            "narrow ReLU": ["L2 to initial"],
+            "images": ["L2 to initial", "continual backprop"],
+        }
+    found: list[Experiment] = []
     for stream in streams:
-        for x in methods.get(stream.name, ()):
+        for x in (methods | {"deep tanh": ["FTLE penalty"]}).get(stream.name, ()):
             found.append(replace(stream, name=f"{stream.name}: {x}", method=METHODS[x]))
         found.append(replace(stream, name=f"{stream.name}: plain"))
         found.append(replace(stream, name=f"{stream.name}: fresh", fresh=True))
-    return found
+    middling = replace(toy("middling tanh", 64, rate=3e-3, depth=3), tasks=max(tasks[2] // 4, 3))
+    found += [replace(middling, name=f"mixing: {name}", method=x) for name, x in MIXINGS.items()]
+    return [*found, *_pairs(middling), *_controls(middling)]
+
+
+def _pairs(stream: LongStream) -> list[Pairs]:
+    schedule = replace(stream.schedule, epochs=20 * stream.schedule.epochs)
+    base = Pairs(name="", data=stream.data, network=stream.network, schedule=schedule)
+    planted = {"features shrunk": -1.0, "features stretched": 1.0, "another start": 0.0}
+    return [
+        replace(base, name="pairs: same class"),
+        replace(base, name="pairs: other class", same_class=False),
+        *(replace(base, name=CONTROL + name, planted=x) for name, x in planted.items()),
+    ]
+
+
+def _controls(stream: LongStream) -> list[LongStream]:
+    schedule = replace(stream.schedule, epochs=25, learning_rate=1e-2)
+    base = replace(stream, tasks=2, fresh=True, schedule=schedule)
+
+    def built(name: str, factor: float, draw: int = 0) -> LongStream:
+        network = partial(stretched, width=128, factor=factor)
+        return replace(base, name=CONTROL + name, network=network, draw=draw)
+
+    return [
+        built("sound", 1.0),
+        built("sound again", 1.0, 1),
+        built("collapsed", 1e-4),
+        built("chaotic", 100.0),
+    ]

@@ -6,9 +6,10 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from case_studies.claims import Claim
+from case_studies.claims import CONTROL, OURS, Claim, Measure, controls, withdrawn
 from case_studies.figures import curves, dots, interval_table
-from case_studies.plasticity.experiments import GRID, TOYS, TREATED
+from case_studies.plasticity.experiments import TOYS, TREATED
+from case_studies.plasticity.stream import GRID
 from case_studies.sweep import Results
 from cl_interp.report.page import Figure, Section, Table
 from cl_interp.report.theme import TEMPLATE
@@ -27,50 +28,99 @@ def variants(results: Results, stream: str) -> list[str]:
 
 def claims(results: Results) -> list[Claim]:
     """Plasticity is lost where a fresh network does better; FTLE is compared with the same one."""
-    at = partial(late, results)
 
-    def gap(stream: str, column: str = "test") -> pd.Series:
-        return at(stream, "fresh", column) - at(stream, "plain", column)
+    def difference(column: str, first: str, second: str) -> pd.Series:
+        where = "task >= 0.8 * task.max()"
+        return results.by_seed(first, "stream", column, where) - results.by_seed(
+            second, "stream", column, where
+        )
 
-    def beats(statement: str, stream: str, first: str, second: str) -> Claim:
-        measure = f"{stream}: late accuracy, {first} − {second} (points)"
-        return Claim(statement, measure, at(stream, first) - at(stream, second), above=0)
+    def measure(what: str, column: str, *positive: str) -> Measure:
+        twice = controls("sound again", "sound")
+        return Measure(
+            f"late {what}, {{}} − {{}}", partial(difference, column), controls(*positive), twice
+        )
 
-    found = [beats(f"Plasticity is lost: {x}", x, "fresh", "plain") for x in (*TOYS, "images")]
-    for toy in TOYS:
-        measure, change = f"{toy}: late FTLE, plain − fresh", -gap(toy, "ftle")
-        if toy.startswith("narrow"):
-            found.append(Claim(f"FTLE falls: {toy}", measure, change, below=0, paper="width 10"))
-        else:
-            found.append(Claim(f"FTLE rises: {toy}", measure, change, above=0, paper="width 300"))
-    found += [
-        Claim(
-            "A collapsed network cannot fit its training set",
-            "narrow ReLU: late training accuracy, fresh − plain (points)",
-            gap("narrow ReLU", "train"),
+    better = measure("accuracy (points)", "test", "sound", "collapsed")
+    fits = measure("training accuracy (points)", "train", "sound", "collapsed")
+    overfits = measure("training − test accuracy (points)", "train - test", "chaotic", "sound")
+    falls, rises = (measure("FTLE", "ftle", x, "sound") for x in ("collapsed", "chaotic"))
+
+    def ends(stream: str) -> tuple[str, str]:
+        return f"{stream}: plain", f"{stream}: fresh"
+
+    dead = "The network dies, so its FTLE is our floor and no measurement."
+    guessed = (
+        "Our summaries omit its formula, and a verdict on our reconstruction would not be one on "
+        "it."
+    )
+    untuned = "Our one strength stops the wide network from fitting, and we have not tuned it."
+    return [
+        *(
+            better.claim(f"Plasticity is lost: {x}", *ends(x)[::-1], above=0)
+            for x in (*TOYS, "images")
+        ),
+        falls.claim(
+            "FTLE falls: narrow ReLU", *ends("narrow ReLU"), below=0, paper="width 10", unfair=dead
+        ),
+        falls.claim("FTLE falls: narrow tanh", *ends("narrow tanh"), below=0, paper="width 10"),
+        *(rises.claim(f"FTLE rises: {x}", *ends(x), above=0, paper="width 300") for x in TOYS[2:]),
+        fits.claim(
+            "A collapsed network cannot fit its training set", *ends("narrow ReLU")[::-1], above=0
+        ),
+        overfits.claim(
+            "A chaotic network trains well but tests badly", *ends("wide tanh"), above=0
+        ),
+        *_pairs(results),
+        falls.claim(
+            "Mixing within a class lowers FTLE",
+            "mixing: same class",
+            "mixing: plain",
+            below=0,
+            paper=OURS,
+        ),
+        rises.claim(
+            "Mixing across classes raises FTLE",
+            "mixing: other class",
+            "mixing: plain",
+            above=0,
+            paper=OURS,
+        ),
+        better.claim(
+            "The FTLE penalty helps a 20-layer toy",
+            "deep tanh: FTLE penalty",
+            "deep tanh: plain",
             above=0,
         ),
-        Claim(
-            "A chaotic network trains well but tests badly",
-            "wide tanh: the gap to fresh in test accuracy − that in training accuracy (points)",
-            gap("wide tanh") - gap("wide tanh", "train"),
-            above=0,
-        ),
-        beats("L2 helps a wide network", "wide tanh", "L2", "plain"),
-        beats("L2 harms a narrow network", "narrow ReLU", "plain", "L2"),
-        beats("The FTLE penalty helps a 20-layer toy", "deep tanh", "FTLE penalty", "plain"),
-        *(beats(f"G-Mixup helps: {x}", x, "G-Mixup", "plain") for x in TREATED),
+        withdrawn("L2 helps a wide network and harms a narrow one", untuned),
+        withdrawn("G-Mixup prevents both kinds, and beats other methods", guessed),
     ]
-    for stream in ("narrow ReLU", "images"):
-        statement = f"Within classes, G-Mixup beats mixup: {stream}"
-        found.append(beats(statement, stream, "G-Mixup, same class", "mixup, same class"))
-    rivals = ("L2", "L2 to initial", "continual backprop", "mixup")
-    return found + [beats(f"G-Mixup beats {x}", "images", "G-Mixup", x) for x in rivals]
+
+
+def _pairs(results: Results) -> list[Claim]:
+    def change(planted: str) -> Measure:
+        return Measure(
+            "the change in FTLE between two nearby training points",
+            lambda experiment: results.by_seed(experiment, "pairs", "change"),
+            controls(planted),
+            controls("another start"),
+        )
+
+    paper = "theorem 3.1.2"
+    return [
+        change("features shrunk").claim(
+            "A pair of one class lowers FTLE", "pairs: same class", below=0, paper=paper
+        ),
+        change("features stretched").claim(
+            "A pair of two classes raises FTLE", "pairs: other class", above=0, paper=paper
+        ),
+    ]
 
 
 def sections(results: Results) -> list[Section]:
     """The streams without a method, the maps, and the methods."""
-    table = results.tables["stream"].copy()
+    table = results.tables["stream"]
+    table = table[~table.experiment.str.startswith((CONTROL, "mixing"))].copy()
     table[["stream", "variant"]] = table.experiment.str.split(": ", n=1, expand=True)
     step = (table.groupby("stream").task.transform("max") + 10) // 10
     table["tasks"] = (table.task // step + 1) * step
@@ -98,7 +148,11 @@ def sections(results: Results) -> list[Section]:
                 Figure(_maps(results), "FTLE over the square after the last task, for seed 0."),
             ],
         ),
-        *(_methods(results, stream) for stream in (*TREATED, "deep tanh")),
+        *(
+            _methods(results, stream)
+            for stream in (*TREATED, "deep tanh")
+            if len(variants(results, stream)) > 2
+        ),
     ]
 
 

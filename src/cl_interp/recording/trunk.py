@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -36,16 +37,23 @@ def shared_site(leader: Model, other: Model) -> str | None:
 
 
 def _changed(first: nn.Module, second: nn.Module) -> Iterator[str]:
-    """The names of the parameters and buffers that differ, or that only one module has."""
+    """The names of the tensors and plain attributes that differ, or that only one module has."""
 
-    def tensors(module: nn.Module) -> dict[str, Tensor]:
-        parameters = dict(module.named_parameters(remove_duplicate=False))
-        return parameters | dict(module.named_buffers(remove_duplicate=False))
+    def state(model: nn.Module) -> dict[str, Any]:
+        return {
+            f"{path}.{name}".lstrip("."): value
+            for path, module in model.named_modules(remove_duplicate=False)
+            for name, value in (vars(module) | module._parameters | module._buffers).items()
+            if isinstance(value, Tensor | int | float | str)
+        }
 
-    ours, theirs = tensors(first), tensors(second)
-    for name in ours.keys() | theirs.keys():
-        if not (name in ours and name in theirs and torch.equal(ours[name], theirs[name])):
-            yield name
+    def equal(one: Any, other: Any) -> bool:
+        if isinstance(one, Tensor) or isinstance(other, Tensor):
+            return torch.is_tensor(one) and torch.is_tensor(other) and torch.equal(one, other)
+        return bool(one == other)
+
+    ours, theirs = state(first), state(second)
+    return (name for name in ours | theirs if not equal(ours.get(name), theirs.get(name)))
 
 
 def _used_later(names: set[str], is_late: dict[str, bool]) -> bool:

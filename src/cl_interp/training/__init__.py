@@ -1,7 +1,7 @@
 """A small continual trainer: one loop, and a class for each method."""
 
 from cl_interp.training.augmentation import flip
-from cl_interp.training.distillation import LwF
+from cl_interp.training.distillation import FeatureDistillation, HoldFeatures, LwF
 from cl_interp.training.loop import Schedule, train, train_stream
 from cl_interp.training.method import Learner, Method
 from cl_interp.training.mixing import GMixup, Mixup
@@ -15,7 +15,9 @@ __all__ = [
     "ContinualBackprop",
     "DarkReplay",
     "FTLEPenalty",
+    "FeatureDistillation",
     "GMixup",
+    "HoldFeatures",
     "L2Init",
     "Learner",
     "LwF",

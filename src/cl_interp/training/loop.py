@@ -52,17 +52,21 @@ def train(
     method: Method | None = None,
     schedule: Schedule | None = None,
     out: str | Path | None = None,
+    start: int = 0,
     **settings: Any,
 ) -> Study:
     """Train a copy of `model` on the tasks in order, and return the study of its checkpoints.
 
     With `out`, each is saved there as `task_<t>.safetensors`, and a stopped run resumes.
+    With `start`, `model` has already learned so many tasks, and stands for their checkpoints.
     `settings` are further fields of `Study`; its `seed` also seeds the training.
     """
     method, schedule = method or Method(), schedule or Schedule()
     study = Study(scenario=scenario, tasks=tasks, checkpoints=[model] * len(tasks), **settings)
+    if not 0 <= start < len(tasks):
+        raise InputError(f"`start` is {start}; it must be from 0 to {len(tasks) - 1}.")
     model = copy.deepcopy(model).to(device := chosen_device(study.device))
-    key = key_of(model, scenario, study.seed, study.head, method, schedule) if out else ""
+    key = key_of(model, scenario, study.seed, study.head, method, schedule, start) if out else ""
     checkpoints: list[Checkpoint | Callable[..., Any]] = []
     replay = []
     for task in study.layout.tasks:
@@ -79,7 +83,7 @@ def train(
             replay.append(method.replayed())
             if path and path.exists():
                 model.load_state_dict(_saved(path, key))
-            else:
+            elif task >= start:
                 _learn(learner, method, schedule)
             torch.manual_seed(study.seed * 1000 + 500 + task)
             model.eval()

@@ -14,6 +14,7 @@ from cl_interp.models.outputs import logits_of
 from cl_interp.study.layout import Layout
 
 CRITERIA = ("cross-entropy", "squared")
+_OUT_OF_REACH = -1e4
 
 
 @dataclass
@@ -72,16 +73,23 @@ class Learner:
     def masked(self, logits: Tensor, tasks: Tensor | None = None) -> Tensor:
         """Logits with the outputs that each image's task (by default the current) cannot choose
         put out of reach."""
-        return logits.masked_fill(~self._choices(tasks), -1e4)
+        return logits.masked_fill(~self._choices(tasks), _OUT_OF_REACH)
 
-    def error(self, logits: Tensor, targets: Tensor, tasks: Tensor | None = None) -> Tensor:
-        """The mean loss of these logits among each image's choices. `targets` holds an output for
-        each image, or a row of soft targets."""
+    def error(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        tasks: Tensor | None = None,
+        among: Tensor | None = None,
+    ) -> Tensor:
+        """The mean loss of these logits among each image's choices, or the outputs that the mask
+        `among` marks. `targets` holds an output for each image, or a row of soft targets."""
         logits = logits[:, : self.allowed.shape[1]]
+        choices = self._choices(tasks) if among is None else among
         if self.criterion == "cross-entropy":
-            return nn.functional.cross_entropy(self.masked(logits, tasks), targets)
+            return nn.functional.cross_entropy(logits.masked_fill(~choices, _OUT_OF_REACH), targets)
         goals = targets if targets.is_floating_point() else self.one_hot(targets)
-        return ((logits - goals) * self._choices(tasks)).square().sum() / (2 * len(logits))
+        return ((logits - goals) * choices).square().sum() / (2 * len(logits))
 
     def loss(self, inputs: Tensor, targets: Tensor, tasks: Tensor | None = None) -> Tensor:
         """The schedule's loss on a batch."""

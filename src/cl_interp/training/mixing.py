@@ -1,7 +1,7 @@
 """Methods that train on mixtures of two images."""
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from cl_interp.training.method import Learner, Method
@@ -20,12 +20,15 @@ class Mixup(Method):
     def mix(self, learner: Learner, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """A batch of mixed images, and their soft targets."""
         scores = torch.rand(len(inputs), len(inputs), device=inputs.device).fill_diagonal_(0)
-        if self.same_class:
-            scores = scores.where(targets[:, None] == targets, -1)
+        scores = scores.where(self.may_pair(targets[:, None] == targets), -1)
         partners, shape = scores.argmax(1), inputs.new_full(targets.shape, self.concentration)
         ratios = torch.distributions.Beta(shape, shape, validate_args=False).sample()
         mixed = inputs[partners].lerp(inputs, ratios.view(-1, *[1] * (inputs.ndim - 1)))
         return mixed, self.goals(learner, targets, targets[partners], ratios)
+
+    def may_pair(self, same_class: Bool[Tensor, "image image"]) -> Bool[Tensor, "image image"]:
+        """Which images of a batch may be mixed, given which are of one class."""
+        return same_class if self.same_class else torch.ones_like(same_class)
 
     def goals(
         self,

@@ -47,16 +47,20 @@ class Rare(nn.Module):
     def __init__(self):
         super().__init__()
         self.expert, self.head = nn.Linear(192, 192), nn.Linear(192, 4)
+        self.limit = 100
 
     def forward(self, x):
         x = x.flatten(1)
-        return self.head(self.expert(x) if x.max() > 100 else x)
+        return self.head(self.expert(x) if x.max() > self.limit else x)
 
 
 def test_a_changed_layer_that_the_examples_never_reach_is_not_shared():
     first = Rare()
     assert shared_site(Model(first, INPUTS), Model(nudged(first, "head"), INPUTS)) == "features"
     assert shared_site(Model(first, INPUTS), Model(nudged(first, "expert"), INPUTS)) is None
+    other = nudged(first, "head")
+    other.limit = 50
+    assert shared_site(Model(first, INPUTS), Model(other, INPUTS)) is None
 
 
 SEEN = Counter()

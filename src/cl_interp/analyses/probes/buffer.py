@@ -81,7 +81,10 @@ def artefacts(data: ProbeData) -> dict[str, pd.DataFrame]:
             )
         )
 
-    statistics = []
+    population = moments("population", *data.tasks)
+    means = population.means[population.present]
+    _, lengths, axes = torch.linalg.svd(means - means.mean(0), full_matrices=False)
+    axes, statistics = axes[: rank(lengths)], []
     for name in masks:
         old = moments(name, *data.tasks[:-1])
         values = spectrum(old.covariance)
@@ -92,7 +95,8 @@ def artefacts(data: ProbeData) -> dict[str, pd.DataFrame]:
                 "rank": rank(values),
                 "effective_rank": effective_rank(values),
                 "variance": float(old.covariance.trace()),
-                "mean_inflation": mean_inflation(old, moments("population", *data.tasks)),
+                "mean_inflation": mean_inflation(old, population),
+                "variance_along_means": float((axes @ old.covariance * axes).sum()),
             }
         )
     lda = [(*pair, score(*pair)) for pair in product(masks, [*masks, "identity"])]
