@@ -6,12 +6,12 @@ import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
-from case_studies.claims import OURS, Claim
-from case_studies.face_to_forgetting.experiments import Account, baseline
-from case_studies.face_to_forgetting.findings import account, mean_causes
+from case_studies.accounts import PlantedAccount, account, baseline, mean_causes
+from case_studies.claims import CONTROL, OURS, Claim, Measure, controls
 from case_studies.figures import interval_table
+from case_studies.planted import Gaussians
 from case_studies.study import CaseStudy
-from case_studies.sweep import Results
+from case_studies.sweep import Experiment, Results
 from cl_interp.features.account import PARTS
 from cl_interp.report.figures import stacked_causes
 from cl_interp.report.page import Figure, Section, Table
@@ -21,6 +21,7 @@ from cl_interp.training import (
     L2,
     ContinualBackprop,
     DarkReplay,
+    FeatureDistillation,
     GMixup,
     L2Init,
     LwF,
@@ -34,6 +35,7 @@ AGAINST_FORGETTING = {
     "none": Method(),
     "EWC": EWC(),
     "LwF": LwF(),
+    "feature distillation": FeatureDistillation(),
     "spectral": Spectral(20),
     "replay": Replay(20),
     "DER++": DarkReplay(20),
@@ -45,32 +47,55 @@ FOR_PLASTICITY = {
     "mixup": Mixup(),
     "G-Mixup": GMixup(),
 }
+PLANTED = {
+    "intact": Gaussians(),
+    "turned": Gaussians(turned=True),
+    "turned again": Gaussians(turned=True, draw=1),
+    "biased head": Gaussians(biased=True),
+    "biased head again": Gaussians(biased=True, draw=1),
+}
+
 TESTED = {"task": "misalignment", "class": "competition"}
 """The cause whose removal is tested in each scenario."""
+_PLANTED = {"misalignment": "turned", "competition": "biased head"}
 
 
-def experiments(scale: str) -> list[Account]:
-    """One ViT under each method, named "scenario: method"."""
-    methods = {"task": AGAINST_FORGETTING | FOR_PLASTICITY, "class": AGAINST_FORGETTING}
+def experiments(scale: str) -> list[Experiment]:
+    """One ViT under each method, named "scenario: method"; then the controls."""
+    methods = {"task": AGAINST_FORGETTING, "class": AGAINST_FORGETTING}
+    if scale == "paper":
+        methods["task"] = AGAINST_FORGETTING | FOR_PLASTICITY
     if scale == "smoke":
         methods = {scenario: {"none": Method(), "replay": Replay(5)} for scenario in methods}
-    base = replace(baseline(scale), tasks=3, old=(0,)) if scale == "cpu" else baseline(scale)
-    base = replace(base, dictionary={"latents": 8, "fits": 1})  # Accounts need no features.
-    return [
+    base = baseline(scale)
+    trained = [
         replace(base, name=f"{scenario}: {name}", scenario=scenario, method=method)
         for scenario, named in methods.items()
         for name, method in named.items()
     ]
+    planted = (
+        PlantedAccount(name=CONTROL + x, data=base.data, world=w) for x, w in PLANTED.items()
+    )
+    return [*trained, *planted]
 
 
 def claims(results: Results) -> list[Claim]:
     """Does a method against forgetting remove over half of a cause?"""
-    return [
-        Claim(
-            f"{name} halves {cause} ({scenario} scenario)",
+
+    def excess(cause: str) -> Measure:
+        fault = _PLANTED[cause]
+        return Measure(
             f"{cause} − half of that without a method (points)",
-            account(results, f"{scenario}: {name}", cause)
-            - account(results, f"{scenario}: none", cause) / 2,
+            lambda ours, none: account(results, ours, cause) - account(results, none, cause) / 2,
+            controls("intact", fault),
+            controls(f"{fault} again", fault),
+        )
+
+    return [
+        excess(cause).claim(
+            f"{name} halves {cause} ({scenario} scenario)",
+            f"{scenario}: {name}",
+            f"{scenario}: none",
             below=0,
             paper=OURS,
         )
@@ -88,6 +113,7 @@ def sections(results: Results) -> list[Section]:
             **{cause: account(results, x.name, cause) for cause in PARTS},
         }
         for x in results.experiments
+        if not x.name.startswith(CONTROL)
     }
     final = pd.Series({name: row["final (%)"].mean() for name, row in rows.items()})
     best = final.groupby(final.index.str.split(":").str[0], sort=False).idxmax()

@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from cl_interp.models.products import FastProducts
 
 Builder = Callable[[Sequence[int], int], nn.Module]
 RESNET18: dict[str, Any] = {"widths": (64, 128, 256, 512), "blocks": 2, "stride": 1}
@@ -37,7 +40,12 @@ def convnet(shape: Sequence[int], outputs: int, width: int = 128) -> nn.Sequenti
 
 
 def vit(
-    shape: Sequence[int], outputs: int, width: int = 96, depth: int = 4, grid: int = 4
+    shape: Sequence[int],
+    outputs: int,
+    width: int = 96,
+    depth: int = 4,
+    grid: int = 4,
+    pool: str = "token",
 ) -> nn.Module:
     """A vision transformer on `grid` by `grid` patches."""
     from timm.models import VisionTransformer
@@ -50,7 +58,46 @@ def vit(
         embed_dim=width,
         depth=depth,
         num_heads=max(width // 32, 1),
+        global_pool=pool,
+        fc_norm=False,
     )
+
+
+def pretrained_vit(
+    shape: Sequence[int], outputs: int, name: str = "vit_tiny_patch16_224", pool: str = "token"
+) -> nn.Module:
+    """One of timm's ImageNet ViTs, for images of this size, with a new head."""
+    import timm
+
+    settings = {"img_size": shape[1], "global_pool": pool, "fc_norm": False}
+    model = timm.create_model(name, True, num_classes=outputs, **settings)
+    # It learned from pixels over a spread of 0.5. Ours are over their own, which is about half
+    # that.
+    model.patch_embed.proj.weight.data /= 2
+    return model
+
+
+@torch.no_grad()
+def vit_tokens(model: Any, inputs: Tensor, blocks: int) -> Tensor:
+    """A timm ViT's tokens before its last so many blocks."""
+    first = model.blocks[: len(model.blocks) - blocks]
+    with FastProducts():
+        return torch.cat([first(model._pos_embed(model.patch_embed(x))) for x in inputs.split(64)])
+
+
+def vit_tail(model: Any, blocks: int) -> nn.Sequential:
+    """The rest of that ViT, from those tokens to the logits. It shares the model's weights."""
+    last, pool = model.blocks[len(model.blocks) - blocks :], _Pool(model.global_pool)
+    return nn.Sequential(OrderedDict(blocks=last, norm=model.norm, pool=pool, head=model.head))
+
+
+class _Pool(nn.Module):
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens[:, 1:].mean(1) if self.kind == "avg" else tokens[:, 0]
 
 
 def resnet(

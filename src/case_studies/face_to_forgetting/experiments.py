@@ -1,146 +1,149 @@
-"""A ViT on Split CIFAR-10, and whatever might change why it forgets."""
+"""A pretrained ViT, fully fine-tuned on Split CIFAR-10, with another order of classes for each
+seed."""
 
-from dataclasses import dataclass, field, replace
+import copy
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from typing import Any
 
 import pandas as pd
+import torch
+from torch import Tensor
 
-from case_studies.data import DIGITS, Data, Images
-from case_studies.networks import RESNET18, Builder, from_timm, resnet, vit
-from case_studies.pretraining import pretrained
-from case_studies.sweep import Experiment, Tables
-from cl_interp import Team, run
-from cl_interp.features.account import CAUSES
-from cl_interp.features.fates import FATES
-from cl_interp.training import Method, Schedule, flip, train
+import crosscoders
+from case_studies.accounts import Account, account_table, accuracy_table, baseline
+from case_studies.data import Data, Images
+from case_studies.face_to_forgetting import measures, plantings
+from case_studies.networks import pretrained_vit, vit_tail
+from case_studies.planted import SITE, given_study
+from case_studies.sweep import Tables
+from cl_interp import Axes, Context, Study, Team, run
+from cl_interp.training import Schedule, flip, train
 
-BLAMED = 10
-_RATIOS = ["strength", "recoverability"]
+REAL = "fine-tuned"
+"""The value of the column `run` for the real checkpoints. The others name what was planted."""
+LAYER_ROWS = 6000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Account(Experiment):
-    """Train on tasks of two classes, and account for what the last checkpoint has forgotten."""
-
-    network: Builder
-    schedule: Schedule
-    method: Method = field(default_factory=Method)
-    scenario: str = "task"
-    tasks: int = 5
-    old: tuple[int, ...] = (0, 1, 2, 3)
-    """The tasks that get an account."""
-    sites: tuple[str, ...] = ("features",)
-    per_class: int | None = None
-    """How many of each class's training images the tasks take."""
-    pretraining: Schedule | None = None
-    """How to train the network first, on the rest of every class."""
-    dictionary: dict[str, int] = field(default_factory=dict)
-    """The study's key of that name."""
+class FineTuned(Account):
+    """Tasks of two classes, each with a head of its own. The network is a timm ViT whose head reads
+    the mean of the patches, so that every patch counts. All tables are of the first task."""
 
     def run(self, images: Images, seed: int, scratch: Path) -> Tables:
-        """The tables `accounts` and `accuracy`, in points; `blamed`, the median change of the ten
-        most blamed features; and `fates`, each fate's share of the blame."""
-        model = self.network(images.shape, 2 * self.tasks)
-        if self.pretraining:
-            others = images.task(list(range(2 * self.tasks)), slice(self.per_class, None))
-            model = pretrained(model, others, self.pretraining, seed)
+        """The tables of `measures.feature_tables` at the last block, before its norm, for the real
+        run and for each planted change; the account by `depth`; `layers`; and `accuracy`."""
+        order = torch.randperm(len(images.groups))[: 2 * self.tasks].view(-1, 2).tolist()
+        model: Any = self.network(images.shape, 2 * self.tasks)
+        blocks = [f"blocks.{number}" for number in range(len(model.blocks))]
         study = train(
             model,
-            images.split(self.tasks, 2, slice(self.per_class)),
+            [images.task(classes) for classes in order],
             scenario=self.scenario,
             method=self.method,
             schedule=self.schedule,
             seed=seed,
-            sites=self.sites,
-            pairs=[(task, self.tasks - 1) for task in self.old],
-            dictionary=self.dictionary,
+            sites=blocks[-1:],
+            pairs=[(0, self.tasks - 1)],
             analyses=(),
             check=False,
         )
-        result = run(study, scratch, team=Team())
-        points = ["lost", *CAUSES, "misalignment", "accuracy_after"]
-        accounts = 100 * result.tables["accounts"].set_index(["site", "task"])[points]
-        matrix = result.summary["accuracy"]
-        accuracy = {
-            "learned": 100 * fmean(row[task] for task, row in enumerate(matrix)),
-            "final": 100 * fmean(matrix[-1]),
-        }
+        result = run(study, scratch / "real", team=Team(), report=False)
+        context = result.context
+        found = {REAL: measures.feature_tables(result, blocks[-1])}
+        for name, control in _controls(context, blocks[-1], seed).items():
+            planted = run(control, scratch / name, team=Team(), report=False)
+            found[name] = measures.feature_tables(planted, SITE)
         return {
-            "accounts": accounts.reset_index(),
-            "accuracy": pd.DataFrame([accuracy]),
-            **_harm(result.features[result.features.site == "features"]),
+            **{
+                table: pd.concat(x[table].assign(run=name) for name, x in found.items())
+                for table in found[REAL]
+            },
+            "depth": account_table(pd.concat([result.tables["depth"], result.tables["accounts"]])),
+            "layers": _layers(context, blocks, seed),
+            "accuracy": accuracy_table(result.summary["accuracy"]),
         }
 
 
-def _harm(features: pd.DataFrame) -> Tables:
-    """A network with no features gets undefined values."""
-    before, after = (
-        features[features.checkpoint == features[end]].set_index(["task", "feature"])
-        for end in ("before", "after")
+@torch.no_grad()
+def _tokens(context: Context, checkpoint: int, inputs: Tensor, site: str) -> Tensor:
+    model = context.network(checkpoint)
+    return torch.cat([model.upto(site)(x).cpu() for x in inputs.split(model.batch_size)])
+
+
+def _controls(context: Context, site: str, seed: int) -> dict[str, Study]:
+    """For each planting, the first checkpoint and a changed copy of it, on the first task."""
+    train, test = (_tokens(context, 0, context.inputs(0, x), site) for x in ("train", "test"))
+    labels = [context.rows(0, x).targets for x in ("train", "test")]
+    config = crosscoders.Config(latents=128, k=8, steps=200, init="rows", seed=seed)
+    coder = crosscoders.train(train.flatten(0, 1)[:, None], config)
+    tail = copy.deepcopy(vit_tail(context.network(0).model, blocks=0)).cpu()
+
+    def study(name: str) -> Study:
+        both = [
+            torch.stack([x, plantings.planted(name, x, coder, train, labels[0], seed)], 1)
+            for x in (train, test)
+        ]
+        splits: Any = zip(both, labels, strict=True)
+        axes = {SITE: Axes(class_token=True)}
+        settings = {"scenario": "domain", "sites": [SITE], "axes": axes, "seed": seed}
+        return given_study(*splits, [[0, 1]] * 2, [tail] * 2, **settings)  # type: ignore[call-arg]
+
+    return {name: study(name) for name in plantings.PLANTINGS}
+
+
+def _layers(context: Context, blocks: list[str], seed: int) -> pd.DataFrame:
+    """Capacity a quarter of the way up, and the last block's features halfway up, on patches."""
+    inputs, random = context.inputs(0, "train"), torch.Generator().manual_seed(seed)
+    inputs = inputs[torch.randperm(len(inputs), generator=random)]
+    inputs = inputs[: LAYER_ROWS // (context.manifest.sites[blocks[-1]].positions - 1)]
+
+    def patches(checkpoint: int, share: float) -> Tensor:
+        tokens = _tokens(
+            context, checkpoint, inputs, blocks[max(round(share * len(blocks)) - 1, 0)]
+        )[:, 1:]
+        return (tokens - tokens.mean(0)).flatten(0, 1)
+
+    last, blurred = context.layout.tasks[-1], partial(plantings.blurred, random=random)
+    early, middle, late = (patches(0, share) for share in (0.25, 0.5, 1.0))
+    mixed = middle + late * middle.std() / late.std()
+    gain, back = (
+        partial(measures.capacity_gain, seed=seed),
+        partial(measures.reappearance, late, seed=seed),
     )
-    changes = (after.filter(_RATIOS) / before.filter(_RATIOS)).assign(stability=after.stability)
-    worst = after.blame.sort_values(ascending=False).groupby("task").head(BLAMED).index
-    blamed = changes.loc[worst].median().reindex([*_RATIOS, "stability"])
-    blame = after.blame.clip(lower=0).groupby(after.fate).sum().astype(float)
-    shares = 100 * blame.reindex(FATES, fill_value=0) / blame.sum()
-    return {"blamed": pd.DataFrame([blamed]), "fates": pd.DataFrame([shares])}
-
-
-def baseline(scale: str) -> Account:
-    """The ViT that every other experiment departs from."""
-    if scale == "smoke":
-        return Account(
-            name="ViT",
-            data=Data(DIGITS, 40, 20, size=8, channels=1),
-            network=partial(vit, width=12, depth=2, grid=2),
-            schedule=Schedule(epochs=4, batch_size=20, learning_rate=1e-2),
-            tasks=2,
-            old=(0,),
-        )
-    if scale == "cpu":
-        return Account(
-            name="ViT",
-            data=Data("uoft-cs/cifar10", 1000, 250, size=16),
-            network=partial(vit, width=32, depth=4),
-            schedule=Schedule(6, 50, 2e-3, augment=flip),
-            old=(0,),
-            per_class=500,
-        )
-    network, schedule = partial(vit, width=192, depth=12, grid=8), Schedule(50, augment=flip)
-    return Account(name="ViT", data=Data("uoft-cs/cifar10"), network=network, schedule=schedule)
-
-
-def experiments(scale: str) -> list[Account]:
-    """The baseline with one thing changed at a time, and a ResNet."""
-    base = baseline(scale)
-    epochs, rate = base.schedule.epochs, base.schedule.learning_rate
-    schedules = {
-        "4× longer": replace(base.schedule, epochs=4 * epochs),
-        "weight decay 5": replace(base.schedule, weight_decay=5.0),
-        "rate ÷ 10": replace(base.schedule, learning_rate=rate / 10),
-        "rate × 3": replace(base.schedule, learning_rate=rate * 3),
-    }
-    convolutional = {
-        "smoke": partial(resnet, widths=(4, 8)),
-        "cpu": partial(resnet, widths=(16, 32, 48)),
-        "paper": partial(resnet, **RESNET18),
-    }[scale]
-    depths = {"smoke": (1,), "cpu": (8, 2, 1), "paper": (24, 6, 3)}[scale]
-    found = [
-        replace(base, name="ViT by layer", sites=("depth", "features"), old=(0,)),
-        *(replace(base, name=name, schedule=x) for name, x in schedules.items()),
-        *(replace(base, name=f"depth {n}", network=partial(base.network, depth=n)) for n in depths),  # type: ignore[call-arg]
-        base,
-        replace(base, name="ResNet", network=convolutional, schedule=schedules["rate × 3"]),
+    rows = [
+        (REAL, gain(early, patches(last, 0.25)), back(middle, patches(last, 0.5))),
+        ("planted", gain(early, plantings.whitened(early)), back(middle, mixed)),
+        (
+            "rigid turn",
+            gain(blurred(early), blurred(early)),
+            back(blurred(middle), blurred(middle)),
+        ),
     ]
+    return pd.DataFrame(rows, columns=["run", "capacity_gain", "reappearance"])
+
+
+def experiments(scale: str) -> list[FineTuned]:
+    """One ViT: pretrained, but for the offline scale."""
+    base = FineTuned(
+        name="ViT",
+        data=Data("uoft-cs/cifar10", 300, 150, size=64),
+        network=partial(pretrained_vit, pool="avg"),
+        schedule=Schedule(3, 32, 3e-4, augment=flip),
+    )
     if scale == "smoke":
-        return [x for x in found if x.name not in ("4× longer", "rate ÷ 10", "rate × 3")]
-    if scale == "cpu":
-        return [*found, replace(base, name="pretrained", pretraining=base.schedule)]
-    network = partial(from_timm, name="vit_tiny_patch16_224", size=224)
-    return [
-        *found,
-        replace(base, name="pretrained", network=network, schedule=schedules["rate ÷ 10"]),
-    ]
+        small = baseline(scale)
+        return [FineTuned(**vars(small) | {"network": partial(small.network, pool="avg")})]  # type: ignore[call-arg]
+    if scale == "paper":
+        network = partial(pretrained_vit, name="vit_base_patch16_224", pool="avg")
+        schedule = Schedule(5, 128, 1e-4, augment=flip)
+        return [
+            replace(
+                base,
+                data=Data("uoft-cs/cifar10", 2000, size=224),
+                network=network,
+                schedule=schedule,
+            )
+        ]
+    return [base]

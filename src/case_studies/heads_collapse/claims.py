@@ -1,10 +1,12 @@
 """The paper's claims. Forgetting is a mean over old tasks at the last checkpoint."""
 
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
-from case_studies.claims import OURS, Claim
+from case_studies.claims import OURS, Claim, Measure, controls, withdrawn
 from case_studies.heads_collapse.experiments import WATCHED
 from case_studies.sweep import Results
 
@@ -15,7 +17,7 @@ COMPARABLE = "0 < checkpoint < checkpoint.max()"
 
 def claims(results: Results) -> list[Claim]:
     """In the class scenario unless another is named."""
-    return [*_replay(results), *_geometry(results), *_artefacts(results)]
+    return [*_replay(results), *_geometry(results), *_signal(results), *_artefacts(results)]
 
 
 def lda(results: Results, experiment: str, means: str, covariance: str) -> pd.Series:
@@ -24,50 +26,64 @@ def lda(results: Results, experiment: str, means: str, covariance: str) -> pd.Se
     return results.by_seed(experiment, "lda", "100 * accuracy", where)
 
 
+def _single(
+    what: str, of: Callable[[str], pd.Series], positive: str, negative: str = "intact"
+) -> Measure:
+    return Measure(what + " ({})", of, controls(positive), controls(negative))
+
+
+def _difference(what: str, of: Callable[[str], pd.Series], *positive: str) -> Measure:
+    twice = controls("intact again", "intact")
+    return Measure(what + ", {} − {}", lambda x, y: of(x) - of(y), controls(*positive), twice)
+
+
 def _replay(results: Results) -> list[Claim]:
     def lost(experiment: str, kind: str) -> pd.Series:
         return results.by_seed(experiment, "forgetting", kind)
 
-    def removed(kind: str) -> pd.Series:
-        none, small, full = (lost(f"class, {n}%", kind) for n in (0, 5, 100))
-        return 100 * (none - small) / (none - full)
+    def sooner(*buffers: str) -> pd.Series:
+        def removed(kind: str) -> pd.Series:
+            none, small, full = (lost(x, kind) for x in buffers)
+            return 100 * (none - small) / (none - full)
 
+        return removed("deep") - removed("shallow")
+
+    share = Measure(
+        "the share of a full buffer's effect that 5% has, deep − shallow (points)",
+        sooner,
+        controls("erased", "biased head", "intact"),
+        controls("erased", "intact again", "intact"),
+    )
     gap = partial(lost, kind="shallow - deep")
+    outruns = _single("shallow − deep forgetting, in points", gap, "biased head")
+    narrower = _difference("that gap in points", gap, "intact", "biased head")
+    deep = partial(lost, kind="deep_controlled")
+    lessens = _difference(
+        "points that a probe loses beyond a frozen backbone's", deep, "intact", "erased"
+    )
     return [
-        Claim(
+        share.claim(
             "A small buffer stops deep forgetting sooner than shallow",
-            "the share of a full buffer's effect that 5% has, deep − shallow (points)",
-            removed("deep") - removed("shallow"),
+            *(f"class, {n}%" for n in (0, 5, 100)),
             above=0,
             paper="a few per cent flatten deep forgetting",
         ),
         *(
-            Claim(
-                f"The head forgets more than the features: {scenario} scenario",
-                "shallow − deep forgetting at 5% (points)",
-                gap(f"{scenario}, 5%"),
-                above=0,
+            outruns.claim(
+                f"The head forgets more than the features: {x} scenario", f"{x}, 5%", above=0
             )
-            for scenario in ("class", "domain")
+            for x in ("class", "domain")
         ),
-        Claim(
-            "That gap is smaller with a head for each task",
-            "the gap at 5%, task − class scenario (points)",
-            gap("task, 5%") - gap("class, 5%"),
-            below=0,
+        narrower.claim(
+            "That gap is smaller with a head for each task", "task, 5%", "class, 5%", below=0
         ),
-        Claim(
-            "Pretraining lessens deep forgetting",
-            "deep forgetting at 5%, pretrained − not (points)",
-            lost("pretrained, 5%", "deep") - lost("class, 5%", "deep"),
-            below=0,
+        lessens.claim(
+            "Pretraining lessens deep forgetting", "pretrained, 5%", "class, 5%", below=0
         ),
-        Claim(
+        withdrawn(
             "A pretrained network has almost no deep forgetting",
-            "deep forgetting at 5% (points)",
-            lost("pretrained, 5%", "deep"),
-            below=5,
-            paper="almost negligible",
+            "The claim is about ImageNet pretraining, and ours is far weaker.",
+            "almost negligible",
         ),
     ]
 
@@ -75,115 +91,136 @@ def _replay(results: Results) -> list[Claim]:
 def _geometry(results: Results) -> list[Claim]:
     at = results.by_seed
 
-    def share(status: str) -> pd.Series:
-        return at("class, 0%", "means", "100 * share", f"status == '{status}' and {COMPARABLE}")
-
-    def mixture(experiment: str) -> pd.Series:
-        return at(experiment, "means", "mixture", f"status == 'old' and {LAST}")
-
-    def left(experiment: str) -> pd.Series:
+    def tightening(x: str) -> pd.Series:
         end, start = (
-            at(experiment, "means", "outside", f"task == 0 and {x}")
-            for x in (LAST, "checkpoint == 1")
+            at(x, "epochs", "nc1", f"task > 0 and epoch == {n}") for n in ("epoch.max()", 0)
         )
         return end / start
 
-    def rank(experiment: str) -> pd.Series:
-        return at(experiment, "ranks", "effective_rank", "centring == 'global'")
+    def like_unseen(x: str) -> pd.Series:
+        old, unseen = (
+            at(x, "means", "100 * share", f"status == '{status}' and {COMPARABLE}")
+            for status in ("old", "unseen")
+        )
+        return old - unseen
 
+    def mixture(x: str) -> pd.Series:
+        return at(x, "means", "mixture", f"status == 'old' and {LAST}")
+
+    def left(x: str) -> pd.Series:
+        end, start = (
+            at(x, "means", "outside", f"task == 0 and {when}") for when in (LAST, "checkpoint == 1")
+        )
+        return end / start
+
+    def rank(x: str) -> pd.Series:
+        return at(x, "ranks", "effective_rank", "centring == 'global'")
+
+    inside = "old means' length within the current means' span, over the current means' length"
     return [
-        Claim(
-            "Classes collapse during each later task",
-            "NC1 at the end of a task over NC1 at its start",
-            at(WATCHED, "epochs", "nc1", "task > 0 and epoch == epoch.max()")
-            / at(WATCHED, "epochs", "nc1", "task > 0 and epoch == 0"),
-            below=1,
+        _single("NC1 at the end of a task over NC1 at its start", tightening, "collapsed").claim(
+            "Classes collapse during each later task", WATCHED, below=1
         ),
-        Claim(
+        _difference("effective rank", rank, "shared axes", "intact").claim(
             "Separate heads lower the rank of the class means",
-            "effective rank at 100%, task − class scenario",
-            rank("task, 100%") - rank("class, 100%"),
+            "task, 100%",
+            "class, 100%",
             below=0,
             paper="n(K−1) against nK−1",
         ),
-        Claim(
-            "Forgotten classes look like unseen ones",
-            "share of a mean in the current means' span, old − unseen (points)",
-            share("old") - share("unseen"),
-            above=-10,
-            below=10,
+        _single(
+            "share of a mean in the current means' span, old − unseen, in points",
+            like_unseen,
+            "intact",
+            "anchored",
+        ).claim("Forgotten classes look like unseen ones", "class, 0%", above=-10, below=10),
+        _single(inside, mixture, "intact", "anchored").claim(
+            "Forgotten classes' means are orthogonal to the current ones", "class, 0%", below=0.25
         ),
-        Claim(
-            "Forgotten classes' means are orthogonal to the current ones",
-            "that share, for old classes (%)",
-            share("old"),
-            below=25,
-        ),
-        Claim(
+        _difference("that ratio, our estimate of π", mixture, "anchored", "intact").claim(
             "Replay anchors old classes in the current means' span",
-            "mixture weight π, 10% − 0%",
-            mixture("class, 10%") - mixture("class, 0%"),
+            "class, 10%",
+            "class, 0%",
             above=0,
         ),
-        Claim(
-            "Weight decay erases what lies outside that span",
-            "what is left of the first task's means there, strong − no decay",
-            left("strong decay") - left("no decay"),
-            below=0,
+        _difference("what is left of the first task's means there", left, "erased", "intact").claim(
+            "Weight decay erases what lies outside that span", "strong decay", "no decay", below=0
+        ),
+    ]
+
+
+def _signal(results: Results) -> list[Claim]:
+    """The paper's bound is asymptotic, so we test its corollary: weight decay takes an old task's
+    signal-to-noise ratio to zero, unless some of its images are replayed."""
+
+    def snr(experiment: str, when: str) -> pd.Series:
+        rows = f"task == 0 and {when} and images == "
+        fresh = results.by_seed(experiment, "measures", "snr", rows + "'unreplayed'")
+        return (
+            fresh if len(fresh) else results.by_seed(experiment, "measures", "snr", rows + "'all'")
+        )
+
+    def left(experiment: str) -> pd.Series:
+        return snr(experiment, LAST) / snr(experiment, "checkpoint == 1")
+
+    what = "the first task's SNR on unreplayed images, at the last checkpoint over the second"
+    paper = "SNR is bounded below if π > 0"
+    return [
+        _single(what, left, "erased").claim(
+            "Without replay, weight decay erases the SNR", "strong decay", below=0.5
+        ),
+        _single(what, left, "intact", "erased").claim(
+            "With replay, the SNR levels off", "strong decay, 10%", above=0.5, paper=paper
+        ),
+        _difference(
+            "its log SNR at the last checkpoint", lambda x: np.log(snr(x, LAST)), "intact", "erased"
+        ).claim(
+            "Replay keeps the SNR higher", "strong decay, 10%", "strong decay", above=0, paper=paper
         ),
     ]
 
 
 def _artefacts(results: Results) -> list[Claim]:
-    def excess(column: str) -> pd.Series:
+    def over_control(experiment: str, column: str) -> pd.Series:
         buffer, control = (
-            results.by_seed(WATCHED, "buffer", column, f"images == '{x}'")
+            results.by_seed(experiment, "buffer", column, f"images == '{x}'")
             for x in ("buffer", "control")
         )
-        return buffer - control
+        return buffer / control
 
-    def repair(buffer: int, column: str) -> pd.Series:
-        return results.by_seed(f"class, {buffer}%", "repair", f"100 * {column}")
+    def repair(experiment: str, column: str) -> pd.Series:
+        return results.by_seed(experiment, "repair", f"100 * ({column})")
 
-    score = partial(lda, results, WATCHED)
-    control = "at 5%, buffer − as many unreplayed images"
+    def covariance_gain(x: str) -> pd.Series:
+        return lda(results, x, "population", "population") - lda(
+            results, x, "population", "identity"
+        )
+
+    def lda_gain(x: str) -> pd.Series:
+        return lda(results, x, "buffer", "buffer") - repair(x, "head")
+
+    control = "buffer over as many unreplayed images"
+    variance, inflation = (
+        partial(over_control, column=x) for x in ("variance_along_means", "mean_inflation")
+    )
     return [
-        Claim(
-            "A buffer's covariance has lost rank",
-            f"effective rank {control}",
-            excess("effective_rank"),
-            below=0,
+        _single(
+            f"variance within classes along the class means, {control}", variance, "collapsed"
+        ).claim("A buffer's classes have collapsed", WATCHED, below=1),
+        _single(f"mean inflation, {control}", inflation, "collapsed").claim(
+            "A buffer's class means are inflated", WATCHED, above=1
         ),
-        Claim(
-            "A buffer's class means are inflated",
-            f"mean inflation {control}",
-            excess("mean_inflation"),
-            above=0,
+        _single(
+            "points gained with the population's covariance over the identity",
+            covariance_gain,
+            "skewed noise",
+        ).claim("LDA needs the true covariance", WATCHED, above=0),
+        _single("accuracy, LDA − head, in points", lda_gain, "intact", "biased head").claim(
+            "LDA on the buffer is worse than the network's head", WATCHED, below=0
         ),
-        Claim(
-            "LDA needs the true covariance",
-            "accuracy with the population's covariance − with the identity (points)",
-            score("population", "population") - score("population", "identity"),
-            above=0,
-        ),
-        Claim(
-            "LDA on the buffer is worse than the network's head",
-            "accuracy, LDA − head (points)",
-            score("buffer", "buffer") - repair(5, "head"),
-            below=0,
-        ),
-        Claim(
-            "Head repair helps",
-            "accuracy at 5%, repaired − head (points)",
-            repair(5, "repaired") - repair(5, "head"),
-            above=0,
-            paper=OURS,
-        ),
-        Claim(
-            "Head repair is worth a tenfold buffer",
-            "accuracy, repaired at 1% − head at 10% (points)",
-            repair(1, "repaired") - repair(10, "head"),
-            above=0,
-            paper=OURS,
-        ),
+        _single(
+            "accuracy, repaired − head, in points",
+            partial(repair, column="repaired - head"),
+            "biased head",
+        ).claim("Head repair helps", WATCHED, above=0, paper=OURS),
     ]

@@ -8,11 +8,13 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from case_studies.claims import CONTROL
 from case_studies.data import DIGITS, Data, Images
 from case_studies.networks import RESNET18, Builder, from_timm, resnet
+from case_studies.planted import Gaussians
 from case_studies.pretraining import pretrained
 from case_studies.sweep import Experiment, Tables
-from cl_interp import Team, record
+from cl_interp import Context, Team, record
 from cl_interp.analyses import collapse, probes
 from cl_interp.training import Learner, Replay, Schedule, flip, train
 
@@ -20,6 +22,16 @@ BUFFERS = (0, 1, 5, 10, 100)
 SCENARIOS = ("class", "domain", "task")
 WATCHED = "class, 5%"
 """The experiment in which collapse is followed from epoch to epoch."""
+PLANTED = {
+    "intact": Gaussians(),
+    "intact again": Gaussians(draw=1),
+    "biased head": Gaussians(biased=True),
+    "erased": Gaussians(kept=0.3, biased=True),
+    "anchored": Gaussians(anchored=True),
+    "shared axes": Gaussians(shared=True),
+    "collapsed": Gaussians(collapsed=True),
+    "skewed noise": Gaussians(skewed=True),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,24 +72,52 @@ class Replayed(Experiment):
             pairs=(),
             check=False,
         )
-        context = record(study, scratch, team=Team())
-        analyses = probes.analysis(standardise=False), collapse.ANALYSIS  # as in the paper
-        probed, geometry = (analysis.compute(context).tables for analysis in analyses)
-        scores = probed["accuracy"].query("checkpoint == checkpoint.max()").set_index("task")
-        scores = 100 * scores[["network", "probe", "shallow", "deep"]]
-        classes = geometry["classes"].groupby(["checkpoint", "task", "status"])
-        tables = {
-            "forgetting": scores.iloc[:-1].reset_index(),
-            "final": scores[["network", "probe"]].mean().to_frame().T,
-            "means": classes[["norm", "outside", "share", "mixture"]].mean().reset_index(),
-            "measures": geometry["measures"].query("task.isna() or task == checkpoint"),
-            "ranks": geometry["ranks"].query("checkpoint == checkpoint.max()"),
-            "spectrum": geometry["spectrum"].query("checkpoint == checkpoint.max()"),
-        }
-        tables |= {name: probed[name] for name in ("buffer", "lda", "repair") if name in probed}
+        tables = _measured(record(study, scratch, team=Team()))
         if isinstance(method, WatchedReplay):
             tables["epochs"] = pd.DataFrame(method.history)
         return tables
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planted(Experiment):
+    """The same tables, for checkpoints whose geometry is set by hand."""
+
+    world: Gaussians
+
+    def run(self, images: Images, seed: int, scratch: Path) -> Tables:
+        """As `Replayed.run`, with each task learned in one epoch."""
+        context = record(self.world.study(seed, pairs=()), scratch, team=Team())
+
+        def nc1(task: int, checkpoint: int) -> float:
+            return _nc1(
+                context.activations(checkpoint, task, "train"), context.rows(task, "train").targets
+            )
+
+        epochs = [(t, n, nc1(t, t - 1 + n)) for t in context.layout.tasks[1:] for n in (0, 1)]
+        return _measured(context) | {
+            "epochs": pd.DataFrame(epochs, columns=["task", "epoch", "nc1"])
+        }
+
+
+def _measured(context: Context) -> Tables:
+    analyses = probes.analysis(standardise=False), collapse.ANALYSIS  # as in the paper
+    probed, geometry = (analysis.compute(context).tables for analysis in analyses)
+    scores = probed["accuracy"].query("checkpoint == checkpoint.max()").set_index("task")
+    scores = 100 * scores[["network", "probe", "shallow", "deep", "deep_controlled"]]
+    classes = geometry["classes"].groupby(["checkpoint", "task", "status"])
+    tables = {
+        "forgetting": scores.iloc[:-1].reset_index(),
+        "final": scores[["network", "probe"]].mean().to_frame().T,
+        "means": classes[["norm", "outside", "share", "mixture"]].mean().reset_index(),
+        "measures": geometry["measures"].query("task.isna() or task == checkpoint or task == 0"),
+        "ranks": geometry["ranks"].query("checkpoint == checkpoint.max()"),
+        "spectrum": geometry["spectrum"].query("checkpoint == checkpoint.max()"),
+    }
+    return tables | {name: probed[name] for name in ("buffer", "lda", "repair") if name in probed}
+
+
+def _nc1(features: torch.Tensor, targets: torch.Tensor) -> float:
+    return collapse.neural_collapse(collapse.class_moments(features, targets)).nc1
 
 
 class WatchedReplay(Replay):
@@ -107,12 +147,12 @@ class WatchedReplay(Replay):
         learner.model.eval()
         features = torch.cat([learner.features(x) for x in learner.inputs.split(1024)])
         learner.model.train(training)
-        nc1 = collapse.neural_collapse(collapse.class_moments(features, learner.targets)).nc1
+        nc1 = _nc1(features, learner.targets)
         self._history.append({"task": learner.task, "epoch": epoch, "nc1": nc1})
 
 
-def experiments(scale: str) -> list[Replayed]:
-    """Each scenario at each buffer size; then weight decay, and pretraining."""
+def experiments(scale: str) -> list[Experiment]:
+    """Each scenario at each buffer size; then weight decay, the controls, and pretraining."""
     base = Replayed(
         name="",
         data=Data("uoft-cs/cifar100", 100, size=16),
@@ -130,9 +170,15 @@ def experiments(scale: str) -> list[Replayed]:
         data, network = Data("uoft-cs/cifar100"), partial(resnet, **RESNET18)
         base = replace(base, data=data, network=network, schedule=schedule, tasks=10, classes=10)
 
-    found = _buffers(base, "")
-    for label, decay in (("no decay", 0.0), ("strong decay", 2.0)):
-        found.append(replace(base, name=label, schedule=replace(base.schedule, weight_decay=decay)))
+    found: list[Experiment] = [*_buffers(base, "")]
+    for name, decay, buffer in (
+        ("no decay", 0.0, 0),
+        ("strong decay", 2.0, 0),
+        ("strong decay, 10%", 2.0, 10),
+    ):
+        schedule = replace(base.schedule, weight_decay=decay)
+        found.append(replace(base, name=name, schedule=schedule, buffer=buffer))
+    found += [Planted(name=CONTROL + x, data=base.data, world=w) for x, w in PLANTED.items()]
     if scale != "paper":
         return [*found, replace(base, name="pretrained, 5%", buffer=5, pretraining=base.schedule)]
     imagenet = partial(from_timm, name="resnet18.a1_in1k")

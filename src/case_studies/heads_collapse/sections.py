@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from case_studies.claims import CONTROL
 from case_studies.figures import curves, dots, interval_table
 from case_studies.heads_collapse.claims import lda
 from case_studies.heads_collapse.experiments import BUFFERS, SCENARIOS, WATCHED
@@ -53,6 +54,7 @@ def _forgetting(results: Results) -> Section:
     rows = {
         x.name: {title: results.by_seed(x.name, *where) for title, where in columns.items()}
         for x in results.experiments
+        if not x.name.startswith(CONTROL)
     }
     shallow, deep = (rows[WATCHED][f"{x} (points)"].mean() for x in ("shallow", "deep"))
     return Section(
@@ -64,7 +66,10 @@ def _forgetting(results: Results) -> Section:
 
 
 def _geometry(results: Results) -> Section:
-    epochs, means = results.tables["epochs"], results.tables["means"]
+    epochs, means = (
+        results.tables["epochs"].query("experiment == @WATCHED"),
+        results.tables["means"],
+    )
     epochs = epochs.assign(
         time=epochs.task * epochs.epoch.max() + epochs.epoch, name="task " + epochs.task.astype(str)
     )
@@ -76,6 +81,10 @@ def _geometry(results: Results) -> Section:
     )
     decays = means.query(
         "experiment in ('no decay', 'strong decay') and task == 0 and checkpoint > 0"
+    )
+    signal = results.tables["measures"].query(
+        "task == 0 and (experiment == 'strong decay' and images == 'all'"
+        " or experiment == 'strong decay, 10%' and (images == 'unreplayed' or checkpoint == 0))"
     )
     old = _sweep(results, "means", "class").query("status == 'old'")
     over_time = partial(curves, x=("checkpoint", "checkpoint"), xaxis_dtick=1)
@@ -105,6 +114,10 @@ def _geometry(results: Results) -> Section:
         (
             over_time(decays, y=("outside", "length outside the span")),
             "The first task's means outside the current means' span, without replay.",
+        ),
+        (
+            over_time(signal, y=("snr", "signal-to-noise ratio"), yaxis_type="log"),
+            "The first task's classes under strong weight decay. A floor is the paper's bound.",
         ),
     ]
     blocks = [Figure(figure, caption, half=True) for figure, caption in figures]

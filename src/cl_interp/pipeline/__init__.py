@@ -25,14 +25,16 @@ from cl_interp.study.study import Study
 Stage = Literal["record", "crosscode", "analyze", "report"]
 
 
-def run(study: Study | str | Path, out: str | Path, *, team: Team | None = None) -> Result:
+def run(
+    study: Study | str | Path, out: str | Path, *, team: Team | None = None, report: bool = True
+) -> Result:
     """Do the whole job, and write `report.html`, `summary.json` and `features.parquet` into `out`.
 
     `study` is a `Study`, a study file, or a folder that holds a recorded study. A run resumes, and
     redoes only what its inputs outdate. Under `torchrun` the processes share the work,
-    unless `team=Team()` gives this one the study to itself.
+    unless `team=Team()` gives this one the study to itself. `report=False` leaves the report out.
     """
-    return _analyze(study, out, team or Team.launched(), report=True)
+    return _analyze(study, out, team or Team.launched(), report)
 
 
 def record(study: Study | str | Path, out: str | Path, *, team: Team | None = None) -> Context:
