@@ -20,6 +20,8 @@ plugins:
             heading_level: 3
 nav:
   - index.md
+  - methods.md
+  - glossary.md
   - Using it:
       - report.md
       - diff.md
@@ -37,12 +39,13 @@ nav:
       - toy-models.md
       - case-studies/README.md
       - case-studies/causes.md
+      - case-studies/prevention.md
       - case-studies/face-to-forgetting.md
       - case-studies/heads-collapse.md
       - case-studies/low-rank.md
       - case-studies/plasticity.md
   - Reference:
-      - methods.md
+      - definitions.md
       - formats.md
       - architecture.md
       - api.md

@@ -4,20 +4,24 @@ import json
 import re
 import shutil
 import tomllib
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import nbformat
 import pytest
 import torch
 import typer
 from nbclient import NotebookClient
+from PIL import Image
 from pydantic import TypeAdapter
 from torch.utils.data import ConcatDataset, DataLoader
 
 import cl_interp
 from cl_interp.checkpoints.contents import read_contents
+from cl_interp.demo import pretrained
 from cl_interp.study.schema import CorpusFile, StudyFile
 from tests.cl_interp import planted, words
 
@@ -70,13 +74,28 @@ def test_the_crosscoders_page():
 
 def test_the_training_page():
     names = run_examples("training.md", model=planted.Net(), tasks=planted.tasks(200, 100))
-    assert len(names["study"].replay[1]) == 80
+    assert len(names["study"].replay[1]) == 80 and len(names["again"].checkpoints) == 2
 
     def moved(method):
         study = names["train"](planted.Net(), names["tasks"], scenario="class", method=method)
-        return (study.checkpoints[1].embed.weight - study.checkpoints[0].embed.weight).norm()
+        first, last = (x.embed(names["tasks"][1].test.tensors[0]) for x in study.checkpoints)
+        return (last.norm(dim=1) - first.norm(dim=1)).norm()
 
-    assert moved(names["HoldFeatures"](1e4)) < moved(None) / 2
+    assert moved(names["HoldNorms"](1e4)) < moved(None) / 2
+
+
+@pytest.mark.hub
+def test_the_pretrained_demo_leaves_a_study_file_and_a_report():
+    labels = torch.arange(20).repeat(3)
+    pixels = (torch.rand(20, 8, 8, 3)[labels] * 255).byte().numpy()
+    rows = {"img": [Image.fromarray(x) for x in pixels], "coarse_label": labels.tolist()}
+    for split in ("train", "test"):
+        datasets.Dataset.from_dict(rows).to_parquet(f"copy/{split}.parquet")
+    with pytest.MonkeyPatch.context() as patch:  # So few images take more steps to learn.
+        patch.setattr(pretrained, "_SCHEDULE", replace(pretrained._SCHEDULE, epochs=8))
+        result = pretrained.run_pretrained_demo("out", "copy")
+    assert result.summary["accuracy"][0][0] > 0.7 and len(result.summary["depth"]) == 4
+    assert cl_interp.read_study("out/study.toml").layout.classes[0] == (2, 8, 9, 18)
 
 
 def test_the_text_page():
@@ -161,7 +180,7 @@ PRINTED = {
     "2_your_checkpoints": r"scenario = .*`tasks`",
     "3_crosscoders": r"found: (9\d|100)%.*length ratio: 0\.(49|5[01]) if halved, 1\.0\d if not",
     "4_toy_models": r"recovered: (9[7-9]|100)%",
-    "5_extending_a_case_study": r"Holding features slows their drift",
+    "5_extending_a_case_study": r"Holding features slows their drift +(holds|inconclusive)",
     "6_lora_fine_tune": r"fell from .* nats.*“in” → “190",
 }
 

@@ -125,7 +125,7 @@ def _plain(claim: Claim) -> dict[str, Any]:
         }
 
     def control(found: Control | None) -> dict[str, Any] | None:
-        return found and {"name": found.name, **numbers(found.values)}
+        return {"name": found.name, **numbers(found.values)} if found else None
 
     controls = {"positive": control(claim.positive), "negative": control(claim.negative)}
     return (

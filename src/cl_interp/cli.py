@@ -80,12 +80,25 @@ def _add_stage(name: str) -> None:
 
 
 @app.command()
-def demo(out: Out) -> None:
+def demo(
+    out: Out,
+    pretrained: Annotated[
+        bool,
+        typer.Option(
+            "--pretrained",
+            help="Fine-tune an ImageNet ResNet on CIFAR-100 instead. It downloads both.",
+        ),
+    ] = False,
+    data: Annotated[str | None, typer.Option(help="For --pretrained: a copy of CIFAR-100.")] = None,
+) -> None:
     """Train a small ViT task by task on handwritten digits, offline, and report on it."""
     with exits_cleanly():
+        if data and not pretrained:
+            raise InputError("--data is for --pretrained. The offline demo brings its own digits.")
         from cl_interp.demo import run_demo
+        from cl_interp.demo.pretrained import run_pretrained_demo
 
-        _announce(run_demo(out), out)
+        _announce(run_pretrained_demo(out, data) if pretrained else run_demo(out), out)
 
 
 for _name in STAGES:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from case_studies.claims import Claim
+from case_studies.claims import Claim, Control
 from case_studies.data import DIGITS, Data
 from case_studies.study import CaseStudy
 from case_studies.sweep import Experiment
@@ -36,11 +36,18 @@ class Count(Experiment):
 
 def study(*experiments):
     def claims(results):
-        return [Claim(x.name, "x", results.by_seed(x.name, "values", "x"), 0) for x in experiments]
+        controls = {
+            "positive": Control("1", pd.Series([1.0] * 3)),
+            "negative": Control("0", pd.Series([0.0] * 3)),
+        }
+        return [
+            Claim(x.name, "x", results.by_seed(x.name, "values", "x"), 0, **controls)
+            for x in experiments
+        ]
 
     return CaseStudy("Counting", lambda scale: experiments, claims, lambda results: [])
 
 
 if __name__ == "__main__":
     out = sys.argv[1]
-    study(*(Count(name=x, together=f"{out}/log") for x in "ab")).run(out, "cpu")
+    study(*(Count(name=x, together=f"{out}/log") for x in "ab")).run(out, "cpu", 3)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -6,11 +7,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ttest_1samp
 
-from case_studies.claims import Claim, Interval, claims_table
+from case_studies.claims import Claim, Control, Interval, claims_table
+
+
+def control(*values):
+    return Control("planted", pd.Series(values, dtype=float))
 
 
 def verdict(values, **bounds):
-    return Claim("", "", pd.Series(values, dtype=float), **bounds).verdict
+    low, high = bounds.get("above", -9), bounds.get("below", 9)
+    inside, outside = control(*[(low + high) / 2] * 3), control(*[bounds.get("above", high)] * 3)
+    claim = Claim(
+        "", "", pd.Series(values, dtype=float), **bounds, positive=inside, negative=outside
+    )
+    return claim.verdict
 
 
 @given(st.lists(st.integers(-50, 50), min_size=3, max_size=8, unique=True))
@@ -33,6 +43,25 @@ def test_two_bounds_and_ties():
     assert verdict([0, 0, 0], above=0) == "does not hold"
 
 
-def test_the_table_shows_the_interval_and_the_bound():
-    row = claims_table([Claim("Up", "rise", pd.Series([-1.0, 1, 3]), above=0)]).iloc[0]
-    assert row.tolist() == ["Up", "inconclusive", "–", "rise > 0", "1.0\xa0[−4.0,\xa06.0]", 3]
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"positive": None}, "no controls"),
+        ({"positive": control(-1, 0, 4)}, "did not find the planted"),
+        ({"negative": control(1, 1.1, 1.2)}, "where there is none"),
+        ({"negative": control(0, math.nan, math.nan)}, "undefined"),
+        ({"unfair": "Too small."}, "Too small"),
+    ],
+)
+def test_a_claim_whose_measure_fails_a_control_is_not_tested(changes, reason):
+    controls = {"positive": control(3, 3.1, 3.2), "negative": control(-1, 0, 1)}
+    claim = Claim("Up", "rise", pd.Series([5.0, 5.1, 5.2]), above=0, **controls)
+    assert claim.verdict == "holds" and replace(claim, **changes).verdict == "not tested"
+    assert reason in claims_table([replace(claim, **changes)]).test[0]
+
+
+def test_the_table_shows_the_interval_the_bound_and_the_controls():
+    controls = {"positive": control(3, 3, 3), "negative": control(0, 0, 0)}
+    row = claims_table([Claim("Up", "rise", pd.Series([-1.0, 1, 3]), above=0, **controls)]).iloc[0]
+    assert row.tolist()[:6] == ["Up", "inconclusive", "–", "rise > 0.", "1.0\xa0[−4.0,\xa06.0]", 3]
+    assert row["positive control"].startswith("planted: 3.0")

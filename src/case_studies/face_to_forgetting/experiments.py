@@ -85,10 +85,14 @@ def _controls(context: Context, site: str, seed: int) -> dict[str, Study]:
             torch.stack([x, plantings.planted(name, x, coder, train, labels[0], seed)], 1)
             for x in (train, test)
         ]
-        splits: Any = zip(both, labels, strict=True)
-        axes = {SITE: Axes(class_token=True)}
-        settings = {"scenario": "domain", "sites": [SITE], "axes": axes, "seed": seed}
-        return given_study(*splits, [[0, 1]] * 2, [tail] * 2, **settings)  # type: ignore[call-arg]
+        first, second = zip(both, labels, strict=True)
+        settings = {
+            "scenario": "domain",
+            "sites": [SITE],
+            "axes": {SITE: Axes(class_token=True)},
+            "seed": seed,
+        }
+        return given_study(first, second, [[0, 1]] * 2, [tail] * 2, **settings)
 
     return {name: study(name) for name in plantings.PLANTINGS}
 
@@ -133,8 +137,8 @@ def experiments(scale: str) -> list[FineTuned]:
         schedule=Schedule(3, 32, 3e-4, augment=flip),
     )
     if scale == "smoke":
-        small = baseline(scale)
-        return [FineTuned(**vars(small) | {"network": partial(small.network, pool="avg")})]  # type: ignore[call-arg]
+        small: dict[str, Any] = vars(baseline(scale))
+        return [replace(FineTuned(**small), network=partial(small["network"], pool="avg"))]
     if scale == "paper":
         network = partial(pretrained_vit, name="vit_base_patch16_224", pool="avg")
         schedule = Schedule(5, 128, 1e-4, augment=flip)

@@ -82,7 +82,8 @@ class Forecast(Experiment):
             nn.init.zeros_(weight)
         if self.regime == FROZEN:
             splits, model = [(model[:-1](x), y) for x, y in splits], model[-1:]
-        return model, Images(*(TensorDataset(*x) for x in splits), images.groups)  # type: ignore[call-arg]
+        train, test = (TensorDataset(*x) for x in splits)
+        return model, Images(train, test, images.groups)
 
 
 @dataclass(frozen=True, kw_only=True)

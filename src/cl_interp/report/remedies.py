@@ -44,9 +44,9 @@ def _new_head(result: SavedResult, accounts: pd.DataFrame) -> list[str]:
             "nearest_mean_accuracy"
         ][-1]
     if "probes_repair" in result.tables:
-        finals["a head repaired from the replay buffer"] = result.tables[
-            "probes_repair"
-        ].repaired.tolist()
+        finals["a head repaired from the buffer, earlier checkpoints and class statistics"] = (
+            result.tables["probes_repair"].repaired.tolist()
+        )
 
     def on_these(row: list[float]) -> float:
         return fmean(row[task] for task in tasks)

@@ -18,8 +18,10 @@ from cl_interp.training import (
     L2,
     ContinualBackprop,
     DarkReplay,
+    FeatureDistillation,
     FTLEPenalty,
     GMixup,
+    HoldFeatures,
     L2Init,
     LwF,
     Mixup,
@@ -146,10 +148,50 @@ def test_lwf_holds_the_old_outputs_on_the_new_images(scenario):
     second = second_task(method, model, scenario)
     then = (model(second.inputs)[:, :2] / 2).softmax(1).detach()
     model[-1].bias.data[2:] += 3
-    assert abs(penalty(method, second)) < 1e-6
+
+    def held():
+        new = torch.nn.functional.cross_entropy(model(second.inputs)[:, 2:4], second.targets - 2)
+        return method.loss(second, second.inputs, second.targets) - new
+
+    assert abs(held()) < 1e-6
     model[-1].bias.data[0] += 3
     now = (model(second.inputs)[:, :2] / 2).softmax(1)
-    assert_close(penalty(method, second), 4 * (then * (then / now).log()).sum(1).mean())
+    assert_close(held(), (then * (then / now).log()).sum(1).mean())
+
+
+def test_held_features_are_penalised_for_moving_and_the_others_are_free():
+    model, axes = network(unit=torch.nn.Identity), torch.eye(16)
+    skewed = torch.stack([axes[0], 5 * axes[0] + axes[1], axes[1]])
+    some, every = HoldFeatures(skewed, 2.0), FeatureDistillation(2.0)
+    second, _ = second_task(some, model), second_task(every, model)
+    variance = model[:-1](second.inputs).var(0, correction=0).sum()
+    model[2].bias.data[5] += 3
+    assert abs(penalty(some, second)) < 1e-5
+    model[2].bias.data[1] += 4
+    assert_close(penalty(some, second), 2 * 16 / variance)
+    assert_close(penalty(every, second), 2 * 25 / variance)
+
+
+def test_holding_features_keeps_them_in_place_when_a_task_is_learned_again():
+    first = trained(scenario="task").checkpoints[0]
+    inputs = tasks()[1].test.tensors[0]
+    direction = first[-1].weight.data[:1] - first[-1].weight.data[1:2]
+
+    def moved(method):
+        study = train(first, tasks(2), scenario="task", method=method, schedule=QUICK, start=1)
+        assert torch.equal(flat(study.checkpoints[0]), flat(first)) and accuracy(study, 1, 1) > 0.9
+        return ((study.checkpoints[1][:-1](inputs) - first[:-1](inputs)) @ direction.T).norm()
+
+    assert moved(HoldFeatures(direction, 10.0)) < moved(None) / 4
+
+
+def test_directions_that_do_not_fit_are_refused():
+    with pytest.raises(InputError, match="at least one direction"):
+        HoldFeatures(torch.zeros(0, 16))
+    with pytest.raises(InputError, match="width 3"):
+        trained(HoldFeatures(torch.ones(1, 3)))
+    with pytest.raises(InputError, match="`start` is 3"):
+        trained(start=3)
 
 
 def test_mixup_mixes_inputs_and_targets_alike():

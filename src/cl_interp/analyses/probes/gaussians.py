@@ -1,8 +1,9 @@
-"""Head repair (ours): keep a Gaussian for each class, carry it along as the features drift, and fit
+"""Head repair: keep a Gaussian for each class, carry it along as the features drift, and fit
 the head to the Gaussians.
 
 A buffer's own statistics make a poor head, because the network has memorised it. Here it only
-helps to fit the drift, beside all of the current task's images.
+helps to fit the drift, beside all of the current task's images. Its relatives are LDC (arXiv
+2407.08536), AdaGauss (2409.18265) and DPCR (2503.05423).
 """
 
 from collections.abc import Sequence

@@ -137,8 +137,8 @@ def _sites(old: pd.DataFrame) -> Figure:
 def _repair(repair: pd.DataFrame) -> Section:
     head, repaired, probe = (repair[name].mean() for name in ("head", "repaired", "probe"))
     finding = (
-        "Averaged over all tasks, the newest too, a head rebuilt from the buffer and from "
-        "statistics kept at each boundary scores "
+        "Averaged over all tasks, the newest too, a head rebuilt from the buffer, up to four "
+        "earlier checkpoints, and each class's mean and covariance scores "
         f"{repaired:.1%}, against {head:.1%} for the network's own and {probe:.1%} for a probe on "
         "all the data. "
     )
