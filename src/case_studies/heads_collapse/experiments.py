@@ -26,7 +26,7 @@ PLANTED = {
     "intact": Gaussians(),
     "intact again": Gaussians(draw=1),
     "biased head": Gaussians(biased=True),
-    "erased": Gaussians(kept=0.3, biased=True),
+    "erased": Gaussians(kept=0.5, biased=True),
     "anchored": Gaussians(anchored=True),
     "shared axes": Gaussians(shared=True),
     "collapsed": Gaussians(collapsed=True),

@@ -24,7 +24,7 @@ MODEL, SOURCE = "resnet18.a1_in1k", "uoft-cs/cifar100"
 TASKS = [[2, 8, 9, 18], [3, 5, 6, 7]]
 """Flowers, large carnivores, buildings and vehicles; then containers, devices, furniture and
 insects."""
-_SCHEDULE = Schedule(epochs=2, batch_size=64, learning_rate=3e-3)
+_SCHEDULE = Schedule(epochs=2, batch_size=32, learning_rate=3e-2)
 
 
 def run_pretrained_demo(out: str | Path, data: str | None = None) -> Result:
@@ -39,8 +39,8 @@ def run_pretrained_demo(out: str | Path, data: str | None = None) -> Result:
             "source": str(Path(source).resolve()) if Path(source).exists() else source,
             "label": "coarse_label",
             "size": 96,
-            "samples_per_task": 3000,
-            "test_samples_per_task": 1000,
+            "samples_per_task": 2400,
+            "test_samples_per_task": 800,
         },
     }
     folder.require_free([*MAIN_FILES, "study.toml"])

@@ -52,10 +52,11 @@ def entry_point(result: SavedResult) -> str | None:
     beyond_doubt = (accounts.misalignment_low > 0) | (accounts.degradation_low > 0)
     if total < 0.005 or not beyond_doubt.any():
         return None
+    averaged = ", averaged over tasks" if accounts.task.nunique() > 1 else ""
     how = "Most forgetting enters" if 2 * most > total else "Forgetting is spread, and enters most"
     return (
         f"{how} at {steps.idxmax()}: {amount(most, units)} of the {amount(total, units)} "
-        f"{units.unit} lost{within(units)}, averaged over tasks."
+        f"{units.unit} lost{within(units)}{averaged}."
     )
 
 
