@@ -133,7 +133,7 @@ class Crosscoder:
         pre = linear(x.flatten(1).to(self.encoder), self.encoder.flatten(1), self.bias)
         if isinstance(self.threshold, Tensor):
             return pre.where(pre > self.threshold, 0).to(x.device)
-        if self.kind == "topk" and self.k and pre.is_cpu:
+        if self.kind == "topk" and self.k and pre.is_cpu and pre.dtype == torch.float32:
             pre = pre.contiguous()
             active = torch.from_numpy(top_positive(pre.detach(), self.k))
             return torch.zeros_like(pre).put_(active, pre.take(active)).to(x.device)

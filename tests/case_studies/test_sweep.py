@@ -51,8 +51,8 @@ def test_a_failing_job_is_reported_and_stops_no_other(tmp_path, capsys):
     outcome = study(Count(name="<b>bad</b>", value=0), Count(name="good")).run(tmp_path, "cpu")
     assert "ZeroDivisionError" in capsys.readouterr().err
     assert outcome.claims.verdict.tolist() == ["inconclusive", "holds"]
-    assert summary(tmp_path)["missing"] == [["<b>bad</b>", seed] for seed in range(3)]
-    assert "3 jobs have not finished" in outcome.html and "<b>bad" not in outcome.html
+    assert summary(tmp_path)["missing"] == [["<b>bad</b>", seed] for seed in range(5)]
+    assert "5 jobs have not finished" in outcome.html and "<b>bad" not in outcome.html
 
 
 def test_mistakes_are_refused_before_any_job(tmp_path):

@@ -20,6 +20,7 @@ def test_encode_and_decode_follow_the_formula(kind):
     cut = cuts.get(kind, 0.7)
     z = pre * (pre > cut)
     torch.testing.assert_close(coder.encode(x), z)
+    assert coder.encode(x[:0]).shape == (0, 12)
     expected = torch.einsum("nl,lcw->ncw", z, coder.directions) + coder.offset
     torch.testing.assert_close(coder.decode(z), expected)
 

@@ -37,10 +37,6 @@ Batch = tuple[Tensor, Sequence[dict[int, Tensor]]]
 """Some images' rows and, for each of several pairs, their activations at its two checkpoints."""
 
 
-class UnfaithfulReadout(InputError):
-    """The logits that follow from a site are not the network's."""
-
-
 @dataclass(frozen=True)
 class _Sample:
     """Some images at both checkpoints, in the units of the earlier one."""
@@ -211,7 +207,7 @@ def _require_faithful(pair: Pair, checkpoint: int, logits: Tensor, recorded: Ten
     if not agree(
         logits[:, choices], recorded[:, choices], HALF_ROUNDING if rerun_in_half else None
     ):
-        raise UnfaithfulReadout(
+        raise InputError(
             f"{manifest.checkpoints[checkpoint].name}: on task {pair.task}, the logits that follow "
             f"from {pair.site.name!r} differ from the recorded ones by more than rounding, so no "
             "account can be drawn up. Either an image's logits depend on the others in its batch, "

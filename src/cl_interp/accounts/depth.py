@@ -4,6 +4,7 @@ It needs no stored activations. Both checkpoints run once on a sample of the tas
 causes are read off at the loss of the whole test set, which the recorded logits give.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from cl_interp.accounts.account import Batch, UnfaithfulReadout, scores_of
+from cl_interp.accounts.account import Batch, scores_of
 from cl_interp.accounts.pair import Pair, PairId
 from cl_interp.data.examples import IMAGE
 from cl_interp.devices import Team
@@ -23,7 +24,7 @@ from cl_interp.features.account import Account, decompose, estimates
 from cl_interp.features.regression import MOST_AXES
 from cl_interp.keys import code_key, key_of
 from cl_interp.loading.loaded_study import LoadedStudy, require_loaded
-from cl_interp.memory import tolerating
+from cl_interp.memory import is_out_of_memory, tolerating
 from cl_interp.metrics import Metric
 from cl_interp.models.depth import depth_sites, is_block
 from cl_interp.models.model import SiteInfo
@@ -103,13 +104,18 @@ def sample_size(losses: Tensor) -> int:
 
 
 def _measure(whole: Pair) -> Shard:
-    pairs = [BlockPair(x, *whole.ends, whole.metric) for x in _blocks(whole)]
-    rows: list[dict[str, Any]] = []
-    if pairs := [pair for pair in pairs if pair.readouts]:
-        # Something may bypass the blocks on images other than those that the model was tried on.
-        with tolerating(UnfaithfulReadout):
-            rows = _accounts(whole, pairs)
-    return Shard(meta={"rows": rows})
+    """Nobody asked for these accounts by name, so a model that does not allow them goes without."""
+    try:
+        pairs = [BlockPair(x, *whole.ends, whole.metric) for x in _blocks(whole)]
+        pairs = [pair for pair in pairs if pair.readouts]
+        return Shard(meta={"rows": _accounts(whole, pairs) if pairs else []})
+    except (InputError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        logging.getLogger(__name__).warning(
+            "Task %d gets no account by block: %s", whole.task, error
+        )
+        return Shard(meta={"rows": []})
 
 
 def _blocks(pair: Pair) -> list[Block]:

@@ -60,6 +60,8 @@ class Job:
         keep for this same store stays."""
         manifest, shards = self.store.manifest, self.store.shards
         used = set().union(*team.gather([shards.used]), *manifest.shards.values())
+        # Each of these holds a model's outputs, by which a later run sees that it has changed.
+        used |= {checkpoint.key for checkpoint in manifest.checkpoints.values()}
         if self.loaded and team.leads:
             shards.drop_all_but(used, owner=self.store.key)
 
@@ -142,7 +144,7 @@ def _plain_run() -> Iterator[None]:
             raise
         raise InputError(
             f"Out of memory ({error!s:.160}). Free some and run again, which resumes; or study "
-            "fewer `sites` or `tokens`."
+            "fewer `sites` or `tokens`, or set `depth = false`."
         ) from error
 
 

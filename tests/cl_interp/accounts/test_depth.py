@@ -62,6 +62,19 @@ def test_the_folder_alone_keeps_the_depth_and_a_study_can_do_without(tmp_path):
     assert cl_interp.run(replace(study, depth=False), tmp_path).summary["depth"] == []
 
 
+class Undifferentiable(planted.Residual):
+    def forward(self, h):
+        return super().forward(h).sigmoid().mul_(2)
+
+
+def test_a_model_whose_blocks_allow_no_account_still_gets_its_report(tmp_path, caplog):
+    net = planted.Net(depth=1)
+    net.blocks.append(Undifferentiable())
+    result = cl_interp.run(planted.study(net, net, dictionary=planted.QUICK, check=False), tmp_path)
+    assert result.summary["accounts"] and not result.summary["depth"]
+    assert "no account by block" in caplog.text
+
+
 def test_the_sample_gives_the_interval_that_is_wanted():
     random = torch.Generator().manual_seed(0)
     losses = (torch.rand(20_000, generator=random) < 0.2).double()

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -156,6 +157,49 @@ def test_a_changed_study_leaves_the_store_that_it_would_have_made_afresh(tmp_pat
     mine.write_text("not a shard")
     new = run("drift", tmp_path / "used")
     assert new == run("drift", tmp_path / "fresh") | {mine.name} and old - new
+
+
+def test_a_model_that_changes_after_its_store_was_pruned_is_not_served_stale(tmp_path):
+    def saved(scale):
+        (tmp_path / "scale.txt").write_text(str(scale))
+        return tmp_path / "study.toml"
+
+    (tmp_path / "data").mkdir()
+    (tmp_path / "nets.py").write_text(SCALED_NET)
+    for task, net in enumerate((planted.Net(), planted.damaged("shift"))):
+        torch.save(net.state_dict(), tmp_path / f"task{task}.pt")
+    for split in ("train", "test"):
+        x, y = planted.examples([0, 1, 2, 3], 200, len(split)).tensors
+        pd.DataFrame({"x": x.tolist(), "label": y}).to_parquet(tmp_path / f"data/{split}.parquet")
+    (tmp_path / "study.toml").write_text(SCALED_STUDY)
+    for _ in range(2):  # The second run loads no model.
+        first = cl_interp.run(saved(1), tmp_path / "out").context.logits(0, 0, "test").clone()
+    second = cl_interp.record(saved(2), tmp_path / "out").logits(0, 0, "test")
+    torch.testing.assert_close(second, 2 * first)
+
+
+SCALED_NET = """
+import os
+from pathlib import Path
+from tests.cl_interp import planted
+
+class Net(planted.Net):
+    def forward(self, x):
+        return super().forward(x) * float(os.environ["SCALE_OF_THE_TEST"])
+
+def build():
+    os.environ["SCALE_OF_THE_TEST"] = Path(__file__).with_name("scale.txt").read_text()
+    return Net()
+"""
+SCALED_STUDY = """
+scenario = "class"
+tasks = 2
+checkpoints = "task*.pt"
+analyses = []
+model = { factory = "nets.py:build" }
+data = { source = "data" }
+dictionary = { fits = 1, latents = 8 }
+"""
 
 
 def test_what_an_analysis_has_kept_outlasts_a_run_that_does_not_use_it(tmp_path):

@@ -269,6 +269,6 @@ def test_the_manuals_new_method_works():
     def moved(method):
         first, *_, last = trained(method, "task", QUICK).checkpoints
         inputs = tasks()[2].train.tensors[0]
-        return math.dist(*(model[:-1](inputs).flatten().tolist() for model in (first, last)))
+        return math.dist(*(model[:-1](inputs).norm(dim=1).tolist() for model in (first, last)))
 
-    assert moved(names["HoldFeatures"](10)) < moved(None) / 2
+    assert moved(names["HoldNorms"](10)) < moved(None) / 2
