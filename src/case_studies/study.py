@@ -67,7 +67,7 @@ class CaseStudy:
         table = claims_table(claims)
         drawable = results.jobs.experiment.nunique() == len(results.experiments)
         sections = [
-            Section("Claims", _tally(claims, results, scale), [Table(table, RULE, whole=True)]),
+            Section("Claims", _tally(claims, results, scale), _claims_blocks(table)),
             *(self.sections(results) if drawable else ()),
             _jobs_section(results),
         ]
@@ -105,6 +105,19 @@ def _tally(claims: Sequence[Claim], results: Results, scale: str) -> str:
     if results.missing:
         sentence += f" {len(results.missing)} jobs have not finished; run the command again."
     return sentence
+
+
+def _claims_blocks(table: pd.DataFrame) -> list[Table]:
+    controls = ["positive control", "negative control"]
+    return [
+        Table(table.drop(columns=controls), RULE, whole=True),
+        Table(
+            table.loc[table.seeds > 0, ["claim", *controls]],
+            "The same measures on the controls. The claim is true of the positive one by "
+            "construction, and false of the negative one.",
+            whole=True,
+        ),
+    ]
 
 
 def _jobs_section(results: Results) -> Section:

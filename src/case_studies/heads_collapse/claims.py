@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from case_studies.claims import OURS, Claim, Measure, controls, withdrawn
+from case_studies.claims import FAILS, OURS, Claim, Measure, controls, withdrawn
 from case_studies.heads_collapse.experiments import WATCHED
 from case_studies.sweep import Results
 
@@ -165,12 +165,18 @@ def _signal(results: Results) -> list[Claim]:
 
     what = "the first task's SNR on unreplayed images, at the last checkpoint over the second"
     paper = "SNR is bounded below if π > 0"
+    erased = _single(what, left, "erased").claim(
+        "Without replay, weight decay erases the SNR", "strong decay", below=0.5
+    )
+    vacuous = "It does not fall without replay either." if erased.verdict == FAILS else ""
     return [
-        _single(what, left, "erased").claim(
-            "Without replay, weight decay erases the SNR", "strong decay", below=0.5
-        ),
+        erased,
         _single(what, left, "intact", "erased").claim(
-            "With replay, the SNR levels off", "strong decay, 10%", above=0.5, paper=paper
+            "With replay, the SNR levels off",
+            "strong decay, 10%",
+            above=0.5,
+            paper=paper,
+            unfair=vacuous,
         ),
         _difference(
             "its log SNR at the last checkpoint", lambda x: np.log(snr(x, LAST)), "intact", "erased"

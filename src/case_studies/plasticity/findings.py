@@ -129,8 +129,8 @@ def sections(results: Results) -> list[Section]:
     )
     plain = plain.assign(gap=fresh.test - plain.test, change=plain.ftle - fresh.ftle).reset_index()
     measures = {
-        "gap": ("accuracy below a fresh network (points)", "Above zero, plasticity is lost."),
-        "change": ("median FTLE − a fresh network's", "Below zero is collapse; above, stretching."),
+        "gap": ("fresh − plain accuracy (points)", "Above zero, plasticity is lost."),
+        "change": ("plain − fresh FTLE", "Below zero is collapse; above, stretching."),
         "rank": ("effective rank of the features", "How many directions the last layer uses."),
         "dead": ("dead units (%)", "Units of the last layer that are the same for every input."),
     }
