@@ -1,18 +1,15 @@
 """The test images that the report keeps, and what each checkpoint makes of them."""
 
-import io
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import UInt8
-from PIL import Image
-from torch import Tensor
 
 from cl_interp.catalogue.entries import largest
 from cl_interp.catalogue.tokens import token_table
+from cl_interp.data.images import webp
 from cl_interp.data.sampling import shuffled
 from cl_interp.store.outcomes import outcome_table, outcomes
 from cl_interp.store.store import Store
@@ -50,7 +47,7 @@ def kept_images(
 def _room(store: Store) -> int:
     if (pixels := store.thumbnails(0)) is None:
         return MOST_IMAGES
-    return min(MOST_IMAGES, int(PICTURE_BYTES / fmean(len(_webp(x)) for x in pixels[:32])))
+    return min(MOST_IMAGES, int(PICTURE_BYTES / fmean(len(webp(x)) for x in pixels[:32])))
 
 
 def image_table(store: Store, images: pd.DataFrame) -> pd.DataFrame:
@@ -73,7 +70,7 @@ def image_table(store: Store, images: pd.DataFrame) -> pd.DataFrame:
         columns = {
             "id": test.ids[rows].numpy(),
             "label": test.labels[rows].numpy(),
-            "picture": None if pixels is None else [_webp(x) for x in pixels[rows]],
+            "picture": None if pixels is None else [webp(x) for x in pixels[rows]],
             "predicted": labels[places].tolist(),
             "margin": torch.stack([x.margins[rows] for x in found], 1).tolist(),
         }
@@ -81,13 +78,6 @@ def image_table(store: Store, images: pd.DataFrame) -> pd.DataFrame:
             columns["text"] = [[texts[row]] for row in rows]
         parts.append(pd.DataFrame({"task": task, "row": rows, **columns}))
     return pd.concat(parts, ignore_index=True)
-
-
-def _webp(pixels: UInt8[Tensor, "colour y x"]) -> bytes:
-    image = Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).numpy())
-    small = max(image.size) <= 16  # too few pixels to lose any
-    image.save(data := io.BytesIO(), "webp", quality=88, lossless=small, method=1)
-    return data.getvalue()
 
 
 def example_table(entries: pd.DataFrame, kept: pd.DataFrame, seed: int) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Decoding the cells of an image column."""
+"""Decoding the cells of an image column, and encoding pictures for the report."""
 
 import io
 from collections.abc import Iterable
@@ -6,7 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from jaxtyping import UInt8
 from PIL import Image, ImageOps
+from torch import Tensor
 
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 """What Pillow raises for a damaged image."""
@@ -19,6 +21,14 @@ def encoded(cell: Any) -> bytes:
     if not cell:
         raise ValueError("it is empty")
     return cell
+
+
+def webp(pixels: UInt8[Tensor, "colour y x"]) -> bytes:
+    """A picture, or a row of pictures, as a small file."""
+    image = Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).numpy())
+    small = image.height <= 16  # too few pixels to lose any
+    image.save(data := io.BytesIO(), "webp", quality=88, lossless=small, method=1)
+    return data.getvalue()
 
 
 def _read(path: str) -> bytes:

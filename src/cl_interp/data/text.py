@@ -58,7 +58,10 @@ def padded(rows: Sequence[Sequence[int]]) -> Int[Tensor, "row position"]:
 
 
 class TextExamples(Examples):
-    """Texts with labels. Each is cut at `window` tokens, as a classifier's training cuts it."""
+    """Texts with labels. Each is cut at `window` tokens, as a classifier's training cuts it.
+
+    Their ids are their rows in the source, unless each task has a source of its `own`.
+    """
 
     kind = TEXT
 
@@ -69,21 +72,22 @@ class TextExamples(Examples):
         tokenizer: Any,
         window: int,
         uncapped: int = 0,
+        own: bool = False,
     ) -> None:
-        self._texts, self._labels, self.uncapped = texts, labels, uncapped
+        self._texts, self._labels, self.uncapped, self._own = texts, labels, uncapped, own
         self.ids = torch.from_numpy(texts.rows)
         self._tokenizer, self._window = tokenizer, window
         self.positions = max(map(len, self._tokens(range(len(self)))), default=0)
         """The length to which every row is padded."""
 
-    def with_positions(self, positions: int) -> "TextExamples":
-        """The same, padded to a length that other examples share."""
+    def among_tasks(self, positions: int, count: Int[Tensor, " row"]) -> "TextExamples":
+        """The same, padded to the length that all tasks share. `count` runs on through them."""
         twin = copy.copy(self)
-        twin.positions = positions
+        twin.positions, twin.ids = positions, count if self._own else self.ids
         return twin
 
     def _tokens(self, rows: Sequence[int]) -> Iterator[list[int]]:
-        for some, texts, _ in self._texts.blocks(self.ids[list(rows)].tolist()):
+        for some, texts, _ in self._texts.blocks(self._texts.rows[list(rows)].tolist()):
             found = self._tokenizer(texts, truncation=True, max_length=self._window)["input_ids"]
             if [] in found:
                 raise InputError(
@@ -103,5 +107,5 @@ class TextExamples(Examples):
 
     def texts(self, rows: Sequence[int]) -> list[str]:
         """The beginning of each text."""
-        blocks = self._texts.blocks(self.ids[list(rows)].tolist())
+        blocks = self._texts.blocks(self._texts.rows[list(rows)].tolist())
         return [x[:_SHOWN] + "…" * (len(x) > _SHOWN) for _, texts, _ in blocks for x in texts]

@@ -35,7 +35,7 @@ def _with_mask(module: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
     real = real[:, :longest]
     ids = args[0][:, :longest].long().where(real, max(padding, 0))
     if isinstance(score := getattr(module, "score", None), _LastToken):
-        score.places = (real & (ids != padding)).cumsum(1).argmax(1)
+        score.read_at((real & (ids != padding)).cumsum(1).argmax(1))
     return (), {"input_ids": ids, "attention_mask": real.long(), **kwargs}
 
 
@@ -47,17 +47,12 @@ class _LastToken(nn.Module):
         super().__init__()
         self.head, self._places = head, torch.zeros(0)
 
-    @property
-    def places(self) -> Int[Tensor, " text"]:
-        """Each text's last token. It is no setting, so it is kept out of the model's key."""
-        return self._places
-
-    @places.setter
-    def places(self, places: Tensor) -> None:
+    def read_at(self, places: Int[Tensor, " text"]) -> None:
+        """Set each text's last token. It is no setting, so it is kept out of the model's key."""
         self._places = places
 
     def forward(self, h: Float[Tensor, "text position width"]) -> Tensor:
-        logits = self.head(h.take_along_dim(self.places[:, None, None], 1)[:, 0])
+        logits = self.head(h.take_along_dim(self._places[:, None, None], 1)[:, 0])
         return logits[:, None].expand(-1, h.shape[1], -1)
 
 

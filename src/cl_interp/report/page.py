@@ -4,7 +4,6 @@ All strings are shown as text. Sections and blocks also display in a notebook.
 """
 
 import base64
-import io
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +16,10 @@ import jinja2
 import pandas as pd
 import plotly.graph_objects as go
 from markupsafe import escape
-from PIL import Image
 from plotly.offline import get_plotlyjs
 from torch import Tensor
 
+from cl_interp.data.images import webp
 from cl_interp.files import strict_json as strict_json
 from cl_interp.report.scripts import bundled
 
@@ -159,10 +158,8 @@ def cell(value: Any, form: str | None) -> tuple[str, float | None]:
 
 def _sprite(images: Tensor) -> str:
     """Images side by side, as a data URL."""
-    pixels = images.expand(-1, 3, -1, -1).permute(2, 0, 3, 1).flatten(1, 2).numpy()
-    small = images.shape[-1] <= 16  # too few pixels to lose any
-    Image.fromarray(pixels).save(data := io.BytesIO(), "webp", quality=88, lossless=small, method=1)
-    return "data:image/webp;base64," + base64.b64encode(data.getvalue()).decode()
+    row = images.permute(1, 2, 0, 3).flatten(2)
+    return "data:image/webp;base64," + base64.b64encode(webp(row)).decode()
 
 
 @cache

@@ -173,13 +173,10 @@ class Study(StudySettings):
 
     @cached_property
     def _examples(self) -> dict[Split, list[Examples]]:
-        found = {split: _with_ids([getattr(t, split) for t in self.tasks]) for split in SPLITS}
+        found = {split: [getattr(t, split) for t in self.tasks] for split in SPLITS}
         texts = [x for own in found.values() for x in own if isinstance(x, TextExamples)]
         longest = max((x.positions for x in texts), default=0)
-        return {
-            split: [x.with_positions(longest) if isinstance(x, TextExamples) else x for x in own]
-            for split, own in found.items()
-        }
+        return {split: _with_ids(own, longest) for split, own in found.items()}
 
     @cached_property
     def layout(self) -> Layout:
@@ -266,14 +263,18 @@ def _twice(labels: Sequence[int]) -> list[int]:
     return [label for label in labels if labels.count(label) > 1]
 
 
-def _with_ids(splits: Sequence[Any]) -> list[Examples]:
-    """Give ids: the indices of subsets of one data set, or else a count through all tasks."""
+def _with_ids(splits: Sequence[Any], positions: int) -> list[Examples]:
+    """Give ids: the indices of subsets of one data set, or else a count through all tasks. Texts
+    are padded to so many `positions`."""
     if all(isinstance(split, Subset) and split.dataset is splits[0].dataset for split in splits):
         ids = [torch.as_tensor(split.indices).long() for split in splits]
     else:
         ends = accumulate(map(len, splits))
         ids = [torch.arange(end - len(s), end) for s, end in zip(splits, ends, strict=True)]
-    return [
-        split if isinstance(split, Examples) else TorchExamples(split, rows)
-        for split, rows in zip(splits, ids, strict=True)
-    ]
+
+    def examples(split: Any, rows: torch.Tensor) -> Examples:
+        if isinstance(split, TextExamples):
+            return split.among_tasks(positions, rows)
+        return split if isinstance(split, Examples) else TorchExamples(split, rows)
+
+    return list(map(examples, splits, ids))

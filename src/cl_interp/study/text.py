@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 
 from cl_interp.data.columns import Categories, Columns, text_columns
 from cl_interp.data.corpus import Corpus, TokenExamples
@@ -16,6 +17,7 @@ from cl_interp.data.text import TextExamples, Texts
 from cl_interp.errors import InputError
 from cl_interp.study.schema import CorpusTable
 from cl_interp.study.study import Task
+from cl_interp.study.values import explain
 
 WINDOW, CLASSIFIER_WINDOW = 1024, 512
 SAMPLES = {"train": (2**15, 64), "test": (2**13, 32)}
@@ -44,11 +46,13 @@ def text_task(
     after any `prompt` and the `separator`. `window` is the most tokens that the model is given.
     """
     source = Source("the data", {"train": _dataset(train), "test": _dataset(test)})
+    options = {"text": text, "prompt": prompt, "separator": separator, "window": window}
+    try:
+        table = CorpusTable.model_validate(options | {"source": source.name})
+    except ValidationError as error:
+        raise InputError(explain(error.errors()[0], {"": CorpusTable})) from error
     if label is None:
-        options = {"text": text, "prompt": prompt, "separator": separator, "window": window}
-        return corpus_task(
-            source, CorpusTable.model_validate(options | {"source": source.name}), tokenizer, seed
-        )[0]
+        return corpus_task(source, table, tokenizer, seed)[0]
     columns = Columns.find(source, text, label, of_text=True)
     labels = Categories.read(source, columns.label, "class").codes
     if "string" in str(source.features[columns.label]):
@@ -58,7 +62,8 @@ def text_task(
         rows = np.flatnonzero(labels[split] >= 0)
         texts = Texts(source.splits[split], rows, columns.inputs, name=f"the {split} split")
         length = window_of(tokenizer, window, None, CLASSIFIER_WINDOW)
-        return TextExamples(texts, torch.from_numpy(labels[split][rows]), tokenizer, length)
+        targets = torch.from_numpy(labels[split][rows])
+        return TextExamples(texts, targets, tokenizer, length, own=True)
 
     return Task(examples("train"), examples("test"), classes)
 

@@ -118,3 +118,21 @@ def test_two_image_classifiers_with_their_own_heads(tmp_path):
     paths = (tmp_path / name for name in ("0", "1", "data", "out"))
     result = cl_interp.diff(*paths, mean=0, std=1, dictionary=QUICK)
     assert [row[0] for row in result.summary["accuracy"]] == wanted
+
+
+def test_the_ids_of_text_tasks_count_through_them_so_a_replayed_row_is_one_row(tmp_path):
+    def task(label):
+        rows = [{"text": x, "label": label} for x in words.documents(5, label, sentences=(1, 1))]
+        return cl_interp.text_task(rows, rows, words.tokenizer(), label="label")
+
+    model = words.untrained("bert", transformers.AutoModelForSequenceClassification, num_labels=3)
+    study = cl_interp.Study(
+        checkpoints=[model] * 3,
+        tasks=[task(label) for label in range(3)],
+        scenario="class",
+        replay=[[], [1], [1, 7]],
+        check=False,
+    )
+    context = cl_interp.record(study, tmp_path)
+    assert [context.replayed(2, t).nonzero()[:, 0].tolist() for t in (0, 1)] == [[1], [2]]
+    assert context.rows(1, "test").ids.tolist() == [5, 6, 7, 8, 9]

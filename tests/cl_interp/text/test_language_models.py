@@ -258,6 +258,8 @@ def test_mistakes_are_named(files, tmp_path):
     refused("no site", sites=["blocks.9.hook_resid_post"])
     with pytest.raises(InputError, match="too little text"):
         cl_interp.text_task(["ann"], ["bob"], words.tokenizer())
+    with pytest.raises(InputError, match="from 4 to 32768"):
+        cl_interp.text_task(TRAIN, TEST, words.tokenizer(), window=2)
     with pytest.raises(InputError, match="depends on the tokens after it"):
         masked = words.untrained("bert", initializer_range=0.2)
         LanguageModel(masked, padded([[3, 4, 5, 6]]))
