@@ -112,7 +112,11 @@ def experiments(scale: str) -> list[Experiment]:
             "": replace(contests[""], data=cifar, network=deep, schedule=Schedule(50)),
             "MNIST: ": replace(contests[""], data=mnist),
         }
-    found: list[Experiment] = [Forecast(name=x, regime=x, **shared) for x in reversed(REGIMES)]
+    tuned, *others = (Forecast(name=x, regime=x, **shared) for x in reversed(REGIMES))
+    # With all its weights free, a block can diverge at the rate that suits a head.
+    rate, epochs = tuned.schedule.learning_rate / 2, tuned.schedule.epochs * 3 // 2
+    slower = replace(tuned.schedule, learning_rate=rate, epochs=epochs)
+    found: list[Experiment] = [replace(tuned, schedule=slower), *others]
     found.append(
         Coupling(name="coupling", regime=FROZEN, followers=3 if scale == "smoke" else 8, **shared)
     )
