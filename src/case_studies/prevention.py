@@ -168,13 +168,14 @@ def experiments(scale: str) -> list[Prevention]:
 
 
 def at_equal_accuracy(results: Results, method: str, column: str = "lost") -> pd.Series:
-    """For each seed, a column at the method's best strength. On the validation images, that is the
-    one that forgets least while it learns the new task to within `SLACK` of plain training. It may
-    be 0."""
+    """For each seed, a column at the method's best strength. On the validation images of all seeds,
+    that is the one that forgets least while it learns the new task to within `SLACK` of plain
+    training. It may be 0. One seed's images are too few to tell a cost of `SLACK` from chance."""
     arms = results.tables["arms"]
-    floor = arms.seed.map(arms[arms.method == PLAIN].set_index("seed").validation_new) - SLACK
-    allowed = arms[arms.method.isin([method, PLAIN]) & (arms.validation_new >= floor)]
-    return allowed.loc[allowed.groupby("seed").validation_lost.idxmin()].set_index("seed")[column]
+    arms = arms[arms.method.isin([method, PLAIN])]
+    means = arms.groupby("strength")[["validation_new", "validation_lost"]].mean()
+    allowed = means[means.validation_new >= means.validation_new[0.0] - SLACK]
+    return arms[arms.strength == allowed.validation_lost.idxmin()].set_index("seed")[column]
 
 
 def claims(results: Results) -> list[Claim]:
@@ -219,12 +220,15 @@ def claims(results: Results) -> list[Claim]:
 
 def sections(results: Results) -> list[Section]:
     """What each method forgets, at its best strength and at all."""
-    columns = {"lost (points)": "lost", "new task (%)": "new", "strength": "strength"}
+    columns = {"lost (points)": "lost", "new task (%)": "new"}
     rows = {
         method: {title: at_equal_accuracy(results, method, x) for title, x in columns.items()}
         for method in (*RIVALS, BLAMED, REPLAY)
     }
     lost = {method: row["lost (points)"] for method, row in rows.items()}
+    table = interval_table(rows, "method").assign(
+        strength=[f"{at_equal_accuracy(results, x, 'strength').iloc[0]:g}" for x in rows]
+    )
     return [
         Section(
             "Forgetting at equal accuracy on the new task",
@@ -241,9 +245,7 @@ def sections(results: Results) -> list[Section]:
                     "Each line joins one method's strengths. Lower right is better.",
                     True,
                 ),
-                Table(
-                    interval_table(rows, "method"), "Means with 95% intervals, on the test images."
-                ),
+                Table(table, "Means with 95% intervals, on the test images."),
             ],
         )
     ]

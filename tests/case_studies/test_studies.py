@@ -88,9 +88,13 @@ def test_overlap_lowers_the_room_left_and_fading_does_not():
 def test_a_method_is_judged_at_its_best_strength_that_still_learns_the_new_task():
     columns = ["method", "validation_new", "validation_lost", "lost"]
     rows = [("plain", 80, 20, 21), ("a", 79, 10, 11), ("a", 70, 0, 1), ("b", 60, 0, 2)]
-    arms = pd.DataFrame(rows, columns=columns).assign(seed=0)
+    arms = pd.DataFrame(rows, columns=columns).assign(seed=0, strength=[0.0, 1.0, 3.0, 1.0])
     results = Results([], {"arms": arms}, pd.DataFrame(), [])
     assert [at_equal_accuracy(results, x).item() for x in "ab"] == [11, 21]
+    # One seed on which "a" just misses, by chance, does not fall back on plain training.
+    unlucky = arms.assign(seed=1, validation_new=[80, 77.5, 70, 60])
+    results = Results([], {"arms": pd.concat([arms, unlucky])}, pd.DataFrame(), [])
+    assert at_equal_accuracy(results, "a").tolist() == [11, 11]
 
 
 def test_a_missing_data_folder_is_a_short_error(tmp_path):
