@@ -11,6 +11,7 @@ import datasets
 import recipes
 import torch
 from sklearn.decomposition import PCA
+from sklearn.linear_model import RidgeCV
 from stopwatch import timed
 from threadpoolctl import threadpool_limits
 from torch import Tensor
@@ -27,6 +28,7 @@ from crosscoders.pooling import FITS, K
 MEAN, STD = [0.5] * 3, [0.25] * 3
 COALITIONS, INTERVENTIONS = 8, 2 * 8 * 13 + 10
 """The evaluations of an account, and those that restore and damage its features."""
+PENALTIES = [10.0**n for n in range(-3, 4)]
 
 
 @torch.no_grad()
@@ -51,10 +53,13 @@ def forward_passes(context: Context, data: str) -> dict[str, float]:
     loader = DataLoader(datasets.load_dataset(data, split="test[:2048]"), 256, collate_fn=collate)
     bare = min(per_image(inputs.split(size)) for size in (128, 256, 1024))
     passes, tested = len(inputs) * len(tasks) ** 2, len(context.rows(0, "test")) * (len(tasks) - 1)
+    later, earlier = (context.activations(s, 0, "train").numpy() for s in (tasks[-1], 0))
+    maps = timed(RidgeCV(PENALTIES).fit, later, earlier).seconds * (len(tasks) - 1)
     return {
         "record: a DataLoader loop": per_image(loader) * passes,
         "record: forward passes alone": bare * passes,
         "accounts: patched forward passes": bare * tested * COALITIONS,
+        "accounts: the same, with ridge maps": bare * tested * COALITIONS + maps,
         "depth: patched forward passes": bare
         * tested
         * COALITIONS
