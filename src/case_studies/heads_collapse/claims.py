@@ -166,7 +166,7 @@ def _signal(results: Results) -> list[Claim]:
     what = "the first task's SNR on unreplayed images, at the last checkpoint over the second"
     paper = "SNR is bounded below if π > 0"
     erased = _single(what, left, "erased").claim(
-        "Without replay, weight decay erases the SNR", "strong decay", below=0.5
+        "Without replay, the SNR goes on falling", "strong decay", below=0.5
     )
     vacuous = "It does not fall without replay either." if erased.verdict == FAILS else ""
     return [
