@@ -23,6 +23,7 @@ from torch import Tensor
 import cl_interp
 from benchmarks.controls import concepts
 from benchmarks.controls.recording import Split
+from benchmarks.mixed_precision import autocast
 from cl_interp.store.text import ScoredText
 
 GPT, ENCODER = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -34,7 +35,7 @@ def train(model: Any, batches: Iterable[Any], loss: Callable[[Any], Tensor], rat
     """AdamW in mixed precision, without dropout."""
     optimizer = torch.optim.AdamW(model.parameters(), rate, fused=True)
     for batch in batches:
-        with torch.autocast("cpu", torch.bfloat16):
+        with autocast():
             value = loss(batch)
         value.backward()
         optimizer.step()

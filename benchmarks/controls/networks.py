@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate, one_hot
 from transformers import AutoModel
 
+from benchmarks.mixed_precision import autocast
+
 CLASSES = 4
 """Superclasses in a task. Each holds five fine classes."""
 ERASED = 3
@@ -135,7 +137,7 @@ def fine_tune(late: nn.Module, head: nn.Module, early: Tensor, goals: Tensor, ra
     optimizer = torch.optim.AdamW(weights, rate, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, total_steps=len(batches))
     for rows in batches:
-        with torch.autocast("cpu"):
+        with autocast():
             loss = cross_entropy(head(late(early[rows].float())), goals[rows])
         optimizer.zero_grad()
         loss.backward()
@@ -145,8 +147,8 @@ def fine_tune(late: nn.Module, head: nn.Module, early: Tensor, goals: Tensor, ra
 
 @torch.no_grad()
 def in_batches(function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    """The function's output on all inputs, computed in bfloat16."""
-    with torch.autocast("cpu"):
+    """The function's output on all inputs, in mixed precision."""
+    with autocast():
         return torch.cat([function(batch) for batch in inputs.split(64)])
 
 

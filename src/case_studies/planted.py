@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 from cl_interp import Study, Task
 
 SITE = "site"
-Split = tuple[Float[Tensor, "row checkpoint *unit"], Int[Tensor, " row"]]
+Split = tuple[Float[Tensor, "_row checkpoint *unit"], Int[Tensor, " _row"]]
 """Each example's activations at every checkpoint, and its label."""
 
 

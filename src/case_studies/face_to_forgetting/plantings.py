@@ -20,7 +20,7 @@ def planted(
     name: str,
     tokens: Tokens,
     coder: crosscoders.Crosscoder,
-    fitted: Tokens,
+    fitted: Float[Tensor, "fitted position width"],
     labels: Tensor,
     seed: int,
 ) -> Tokens:
