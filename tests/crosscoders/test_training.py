@@ -43,9 +43,9 @@ def stop_at(step):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_finds_planted_features_with_k_latents_a_row(kind):
-    # A prefix too small for the features would mix them.
-    prefixes = [len(TRUTH) + 8] if kind == "matryoshka" else None
-    coder = train(X[:3000], replace(SMALL, kind=kind, steps=500, prefixes=prefixes))
+    # A prefix too small for the features would mix them, and one that just fits is slow to settle.
+    prefixes, steps = ([len(TRUTH) + 8], 1500) if kind == "matryoshka" else (None, 500)
+    coder = train(X[:3000], replace(SMALL, kind=kind, steps=steps, prefixes=prefixes))
     result = evaluate(coder, X[3000:])
     assert recovery(coder, TRUTH)[0] >= 0.95
     assert (2 if kind == "topk" else 2.6) < result.l0 < 3.4 and (result.fvu < 0.15).all()
