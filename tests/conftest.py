@@ -1,30 +1,17 @@
-import inspect
 import os
 import shutil
 import socket
-from functools import partial
 
-import jaxtyping
 import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
 
+from tests import shape_checks
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
-
-
-def _only_where_shaped(function=None, *, typechecker, jaxtyped=jaxtyping.jaxtyped):
-    """The import hook checks every function, and builds a closure's checker anew each time it is
-    defined. That takes half of the suite's time, and mypy covers all but the shapes."""
-    if function is None:
-        return partial(_only_where_shaped, typechecker=typechecker)
-    shaped = "jaxtyping." in str(inspect.get_annotations(function))
-    wanted = shaped and "<locals>" not in function.__qualname__
-    return jaxtyped(function, typechecker=typechecker) if wanted else function
-
-
-jaxtyping.jaxtyped = _only_where_shaped
+shape_checks.install()
 
 
 @pytest.fixture(scope="session")

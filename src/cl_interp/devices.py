@@ -5,14 +5,13 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from cl_interp.errors import InputError
 
-T = TypeVar("T")
 _PATIENCE = timedelta(days=7)
 """Little passes between processes, and one's share of the work can take hours."""
 
@@ -62,7 +61,7 @@ class Team:
         """Whether this process writes what is written once."""
         return self.rank == 0
 
-    def share(self, jobs: Sequence[T]) -> Sequence[T]:
+    def share[T](self, jobs: Sequence[T]) -> Sequence[T]:
         """The jobs that fall to this process."""
         return jobs[self.rank :: self.size]
 

@@ -1,14 +1,14 @@
 """The forms in which activations are accepted, and their checks."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from crosscoders.errors import DataError
 
-Activations: TypeAlias = Tensor | Iterable[Tensor]
+type Activations = Tensor | Iterable[Tensor]
 """A (samples, checkpoints, width) tensor, or an iterable of such batches."""
 
 BLOCK_ELEMENTS = 2**22

@@ -22,7 +22,7 @@ class State:
     encoder: Float[Tensor, "latent unit"]
     bias: Float[Tensor, " latent"]
     decoder: Float[Tensor, "latent unit"]
-    offset: Float[Tensor, " unit"]
+    offset: Float[Tensor, " fit_and_unit"]
 
     encoder_moment: Float[Tensor, " latent"]
     """Running mean of the squared length of each row's gradient; likewise the next two."""

@@ -80,7 +80,7 @@ def run_reduced(model: Model, precision: str, run: Callable[[], Outputs]) -> Out
     cache = {site: h.half().float() for site, h in cache.items()}
     if not torch.stack([h.sum() for h in cache.values()]).isfinite().all():
         return run()
-    readout = model.readout(FEATURES)
+    readout = model.head or model.readout(FEATURES)
     return readout(cache[FEATURES]) if readout else logits, cache
 
 

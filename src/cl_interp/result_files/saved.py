@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import pandas as pd
 
@@ -24,7 +24,6 @@ INITIAL = "initial"
 """The folder of the study of what the initial model knew."""
 MAIN_FILES = (SUMMARY, "features.parquet", REPORT)
 RUN = "report-data/run.json"
-ResultT = TypeVar("ResultT", bound="SavedResult")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -43,7 +42,7 @@ class SavedResult:
     """The other files that the analyses made."""
 
     @classmethod
-    def load(cls: type[ResultT], folder: str | Path) -> ResultT:
+    def load(cls, folder: str | Path) -> Self:
         """Open a finished run, of this release or an earlier one. It computes nothing and changes
         nothing, so the folder may be read-only, or a copy."""
         folder = Path(folder).expanduser().resolve()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Self
 
 import torch
 from jaxtyping import Bool, Float, Int, UInt8
@@ -17,8 +17,6 @@ from cl_interp.models.sites import FEATURES
 from cl_interp.store.manifest import LOGITS, ROWS, SHARDS, Manifest, entry
 from cl_interp.store.shards import Shard, Shards
 from cl_interp.study.layout import Layout, Split
-
-StoreT = TypeVar("StoreT", bound="Store")
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Store:
     """Where the later stages compute."""
 
     @classmethod
-    def open(cls: type[StoreT], folder: str | Path) -> StoreT:
+    def open(cls, folder: str | Path) -> Self:
         """Read a run's folder without its study."""
         return cls(Manifest.read(Path(folder)), Shards(Path(folder) / SHARDS))
 
