@@ -12,6 +12,8 @@ from tests import shape_checks
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 shape_checks.install()
+# The hub's client overflows on the huge timeouts that some mirrors ask for.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
 
 
 @pytest.fixture(scope="session")

@@ -96,7 +96,8 @@ def _run(file: Path) -> ModuleType:
     if len(inside) > 1:
         return importlib.import_module(".".join(part for part in inside if part != "__init__"))
     name = f"cl_interp_plugin_{file.stem}"
-    spec = importlib.util.spec_from_file_location(name, file, loader=_Uncached(name, str(file)))
+    loader: Any = _Uncached(name, str(file))
+    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

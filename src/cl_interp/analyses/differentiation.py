@@ -57,7 +57,7 @@ def differentiating(model: object) -> Iterator[None]:
         warnings.catch_warnings(),
     ):
         # torch's forward mode sets itself up with a function that torch has deprecated.
-        warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+        warnings.filterwarnings("ignore", "`torch.jit.script` is")
         try:
             yield
         except RuntimeError as error:

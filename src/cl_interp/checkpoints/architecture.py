@@ -1,5 +1,6 @@
 """How a study's network is built: by timm, by transformers, or by the user's factory."""
 
+import copy
 import inspect
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -116,15 +117,24 @@ class Architecture:
                     self.name, self.args, pretrained, self.revision, self.reads
                 )
             else:
-                model = self._from_timm(pretrained)
+                model = self._from_timm(seed, pretrained)
         return unwrapped(model).cpu()
 
-    def _from_timm(self, pretrained: bool) -> nn.Module:
+    def _from_timm(self, seed: int, pretrained: bool) -> nn.Module:
+        """Drawing the initial weights takes ten times as long as copying them."""
         import timm
 
         require_timm_model(self.name)
         with error_context(f"Building timm's {self.name} with `args` {self.args}"):
-            return timm.create_model(self.name, **self.args | {"pretrained": pretrained})
+            if (seed, pretrained) not in self._last_built:
+                self._last_built.clear()
+                arguments = self.args | {"pretrained": pretrained}
+                self._last_built[seed, pretrained] = timm.create_model(self.name, **arguments)
+            return copy.deepcopy(self._last_built[seed, pretrained])
+
+    @cached_property
+    def _last_built(self) -> dict[tuple[int, bool], nn.Module]:
+        return {}
 
     def _from_factory(self, task: int) -> nn.Module:
         with imported(self.name, self.folder) as factory, error_context(f"The factory {self.name}"):

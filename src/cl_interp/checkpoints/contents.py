@@ -124,6 +124,8 @@ def _why_refused(error: Exception) -> str:
         return f"holds a pickled Python object ({found[1]}), and loading that could run code."
     if "Unsupported operand 149" in str(error):
         return "was saved with `pickle_protocol` 4 or 5, which torch cannot load as weights only."
+    if "not in the zipfile format" in str(error):
+        return "is damaged, or is not in the zip format of torch 1.6 and later, and so is unsafe."
     if "TorchScript" in str(error):
         return "is a TorchScript program, which is code."
     if isinstance(error, pickle.UnpicklingError | EOFError):
