@@ -18,6 +18,7 @@ plugins:
             show_root_full_path: false
             show_source: false
             heading_level: 3
+extra_css: [manual.css]
 nav:
   - index.md
   - methods.md
