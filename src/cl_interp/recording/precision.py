@@ -19,12 +19,13 @@ from cl_interp.validation.dry_run import DryRun
 HALF = "float16"
 """Three more bits than bfloat16, at the same speed. A batch that overflows is run again in full."""
 ERROR, FLIPPED = 0.01, 0.005
-"""Half precision may move the activations by this share of their spread across images, and change
-this share of the predictions."""
+"""Half precision may move the activations by this share of their spread across images, at each
+checkpoint. It may change this share of all checkpoints' predictions: one's sample is so small that
+two near ties would rule it out."""
 
 
 def chosen_precision(loaded: LoadedStudy, dry_runs: Mapping[int, DryRun], shards: Shards) -> str:
-    """The study's own; or else, on a GPU, float16 if it is faithful at every checkpoint."""
+    """The study's own; or else, on a GPU, float16 if it is faithful."""
     study = loaded.study
     if study.layout.vocabulary and study.precision not in ("auto", FULL):
         raise InputError(
@@ -38,23 +39,25 @@ def chosen_precision(loaded: LoadedStudy, dry_runs: Mapping[int, DryRun], shards
     def check(id: int, task: int) -> Shard:
         inputs, sites = loaded.sample(task).inputs, dry_runs[id].sites
         choices = study.layout.choices(task, task)
-        return Shard(meta={"faithful": is_faithful(loaded.model(id, task), inputs, sites, choices)})
+        share = flipped_share(loaded.model(id, task), inputs, sites, choices)
+        return Shard(meta={"flipped": share})
 
+    flipped = 0.0
     for id, found in dry_runs.items():
         key = key_of(found.info.key, found.logits, list(found.sites), code_key(__name__))
-        if not shards.cached(key, partial(check, id, max(found.info.task or 0, 0))).meta[
-            "faithful"
-        ]:
+        checked = shards.cached(key, partial(check, id, max(found.info.task or 0, 0)))
+        flipped += checked.meta["flipped"] / len(dry_runs)
+        if flipped > FLIPPED:
             return FULL
     return HALF
 
 
 @torch.no_grad()
-def is_faithful(
+def flipped_share(
     model: Model, inputs: Tensor, sites: Iterable[str], choices: Tensor, precision: str = HALF
-) -> bool:
-    """Whether a model gives, in half precision, the activations and the predictions among
-    `choices` that it gives in float32."""
+) -> float:
+    """The share of a model's predictions among `choices` that half precision changes; infinite if
+    it fails, or moves the activations by more than `ERROR`."""
     sites, flipped = list(sites), 0
     error, spread = torch.zeros(2, len(sites), device=model.device)
     for batch in inputs.split(max(model.batch_size, 8)):
@@ -62,12 +65,12 @@ def is_faithful(
         with tolerating(RuntimeError), autocast(model.device, precision):
             found = model.run(batch, sites)
         if found is None:
-            return False
+            return torch.inf
         allowed = choices[choices < logits.shape[1]]
         flipped += int((logits[:, allowed].argmax(1) != found[0][:, allowed].argmax(1)).sum())
         error += torch.stack([(found[1][x] - full[x]).square().sum() for x in sites])
         spread += torch.stack([(full[x] - full[x].mean(0)).square().sum() for x in sites])
-    return flipped <= FLIPPED * len(inputs) and bool((error <= ERROR**2 * spread).all())
+    return flipped / len(inputs) if (error <= ERROR**2 * spread).all() else torch.inf
 
 
 def run_reduced(model: Model, precision: str, run: Callable[[], Outputs]) -> Outputs:

@@ -12,7 +12,7 @@ from torch import nn
 import cl_interp
 from cl_interp import InputError
 from cl_interp.models.model import Model
-from cl_interp.recording.precision import is_faithful
+from cl_interp.recording.precision import flipped_share
 from cl_interp.recording.trunk import shared_site
 from tests.cl_interp import pictures, planted
 
@@ -127,9 +127,9 @@ def test_a_batch_that_overflows_half_precision_is_recorded_in_full(tmp_path):
 
 def test_the_check_of_half_precision_fails_where_a_large_mean_swamps_the_features():
     inputs, net = planted.tasks()[0].test.tensors[0], planted.Net()
-    assert is_faithful(Model(net, inputs[:8]), inputs, ["features"], torch.arange(2))
+    assert flipped_share(Model(net, inputs[:8]), inputs, ["features"], torch.arange(2)) == 0
     net.embed.bias.data += 300 * planted.AXES[:, -1]
-    assert not is_faithful(Model(net, inputs[:8]), inputs, ["features"], torch.arange(2))
+    assert flipped_share(Model(net, inputs[:8]), inputs, ["features"], torch.arange(2)) > 1
 
 
 @pytest.mark.parametrize(
